@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+# An old generator, so that its code runs on the oldest protobuf that we support. It needs an
+# environment of its own, since it would hold the tests' protobuf back.
+GENERATOR := $(VENV)/generator
+GENERATOR_PACKAGES := grpcio-tools==1.71.2 mypy-protobuf==3.6.0
+PROTOS := $(shell find proto -name '*.proto')
+SERVICES := $(shell grep -l '^service ' $(PROTOS))
+PROTOC := PATH="$(abspath $(GENERATOR))/bin:$$PATH" python -m grpc_tools.protoc -Iproto
+generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) \
+	&& $(PROTOC) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(SERVICES)
+
+.PHONY: test lint demo bench protos
+
+test: lint
+	pytest -n 2 --dist loadfile
+
+lint: $(VENV)/installed $(GENERATOR)/installed
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports
+	buf lint proto
+	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call generate,$$fresh) \
+		&& for file in $$(cd $$fresh && find . -type f); do \
+			cmp $$fresh/$$file service/$$file || { echo 'Run `make protos`.'; exit 1; }; done
+	scratch=$$(mktemp -d) && trap 'rm -r $$scratch' EXIT \
+		&& export TENSORBLAME_DB=sqlite:///$$scratch/check.db && alembic upgrade head && alembic check
+
+demo: $(VENV)/installed
+	tensorblame demo
+
+bench: $(VENV)/installed
+	python benchmarks/import_dump.py
+
+protos: $(GENERATOR)/installed
+	$(call generate,service)
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(GENERATOR)/installed: Makefile | $(VENV)/installed
+	$(BIN)/python -m venv $(GENERATOR)
+	$(GENERATOR)/bin/pip install --quiet $(GENERATOR_PACKAGES)
+	touch $@
