@@ -1,0 +1,26 @@
+"""Alembic's entry point: for `tensorblame db upgrade`, and for the `alembic` command."""
+
+from alembic import context
+
+from tensorblame.store.database import Connection, Database
+from tensorblame.store.schema import VERSION_TABLE
+from tensorblame.store.tables import metadata
+
+
+def migrate(connection: Connection) -> None:
+    context.configure(
+        connection,
+        target_metadata=metadata,
+        version_table=VERSION_TABLE,
+        render_as_batch=True,
+        # The database may hold tables that are not ours.
+        include_name=lambda name, kind, _: kind != "table" or name in metadata.tables,
+    )
+    context.run_migrations()
+
+
+if given := context.config.attributes.get("connection"):
+    migrate(given)
+else:
+    with Database().writing() as opened:
+        migrate(opened)

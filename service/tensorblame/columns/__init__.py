@@ -1,0 +1,1 @@
+"""Traces and executions as NumPy tables, and the columns in which they travel and rest."""

@@ -1,0 +1,81 @@
+"""One column of numbers to bytes and back. `TraceColumns` in events.proto states the format."""
+
+from typing import Any
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from tensorblame.errors import InvalidError
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+# A structured array: one row to an observation.
+Rows = NDArray[np.void]
+
+UNKNOWN = -1
+_WIDTH = 8
+
+
+def pack_ints(values: NDArray[Any]) -> bytes:
+    wide = values.astype("<i8")
+    zigzag = ((wide << 1) ^ (wide >> 63)).view("<u8")
+    return _pack(zigzag, planes=(int(zigzag.max(initial=0)).bit_length() + 7) // 8)
+
+
+def unpack_ints(data: bytes, count: int, field: str) -> Ints:
+    zigzag = _unpack(data, count, field)
+    values: Ints = (zigzag >> 1).view("<i8") ^ -(zigzag & 1).view("<i8")
+    return values
+
+
+def pack_differences(values: NDArray[Any]) -> bytes:
+    return pack_ints(np.diff(values, prepend=0))
+
+
+def unpack_differences(data: bytes, count: int, field: str) -> Ints:
+    return np.cumsum(unpack_ints(data, count, field))
+
+
+def pack_floats(values: NDArray[Any]) -> bytes:
+    return _pack(values.astype("<f8"), planes=_WIDTH)
+
+
+def unpack_floats(data: bytes, count: int, field: str) -> Floats:
+    return _unpack(data, count, field).view("<f8")
+
+
+def check_range(values: NDArray[Any], low: int, high: int, field: str) -> None:
+    """Refuses values outside low to high, inclusive."""
+    if len(values) and not low <= values.min() <= values.max() <= high:
+        wrong = values.min() if values.min() < low else values.max()
+        raise InvalidError(f"{field}: {wrong} is not between {low} and {high}")
+
+
+def _pack(words: NDArray[Any], planes: int) -> bytes:
+    by_byte = words.view(np.uint8).reshape(-1, _WIDTH)
+    packer = zstandard.ZstdCompressor().compressobj(size=len(words) * planes)
+    # A block to a plane, since each has statistics of its own.
+    blocks = [
+        packer.compress(by_byte[:, plane].tobytes())
+        + packer.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+        for plane in range(planes)
+    ]
+    return b"".join(blocks) + packer.flush()
+
+
+def _unpack(data: bytes, count: int, field: str) -> NDArray[np.uint64]:
+    # Read as a stream, so that a frame's claim about its own size cannot exhaust memory.
+    unpacker = zstandard.ZstdDecompressor(max_window_size=128 << 20)
+    try:
+        raw = unpacker.stream_reader(data).read(count * _WIDTH + 1)
+    except zstandard.ZstdError as error:
+        raise InvalidError(f"{field}: not a zstd frame ({error})") from None
+    planes = len(raw) // max(count, 1)
+    if planes > _WIDTH or planes * count != len(raw):
+        raise InvalidError(f"{field}: does not hold {count} values")
+    by_byte = np.zeros((count, _WIDTH), np.uint8)
+    for plane in range(planes):
+        by_byte[:, plane] = np.frombuffer(raw, np.uint8, count, plane * count)
+    return by_byte.view("<u8").ravel()

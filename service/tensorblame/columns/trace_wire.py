@@ -1,0 +1,151 @@
+"""Traces to and from their two forms in a batch: columns, and plain messages."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorblame import limits
+from tensorblame.columns import codec
+from tensorblame.columns.codec import UNKNOWN, Ints, check_range
+from tensorblame.columns.traces import (
+    BLANK,
+    COUNTS,
+    MAGNITUDES,
+    Layout,
+    Layouts,
+    Traces,
+    blank_rows,
+    health_from_counts,
+)
+from tensorblame.errors import InvalidError
+from tensorblame.v1 import events_pb2 as events
+
+_INT32_MAX = 2**31 - 1
+_RUNNING = ("order", "step", "time_us")
+_BY_TENSOR = ("layout", "health", "role", *COUNTS)
+_RANGES = {
+    "slot": (0, _INT32_MAX),
+    "order": (0, limits.LARGEST_NUMBER),
+    "step": (UNKNOWN, limits.LARGEST_NUMBER),
+    "time_us": (0, limits.LARGEST_NUMBER),
+    "input_count": (0, limits.BATCH_INPUTS),
+    "health": (0, max(events.Health.values())),
+    "role": (0, max(events.Role.values())),
+    **dict.fromkeys(COUNTS, (UNKNOWN, limits.LARGEST_NUMBER)),
+}
+
+
+def encode(traces: Traces) -> events.TraceColumns:
+    rows = traces.rows
+    node_ids, node = np.unique(rows["node"], return_inverse=True)
+    columns = {"node": codec.pack_ints(node), "slot": codec.pack_ints(rows["slot"])}
+    for name in _RUNNING:
+        columns[name] = codec.pack_differences(rows[name])
+    if len(traces.inputs):
+        readers = np.repeat(rows["order"], rows["input_count"])
+        columns["input_count"] = codec.pack_ints(rows["input_count"])
+        columns["inputs"] = codec.pack_ints(np.where(traces.inputs < 0, 0, readers - traces.inputs))
+
+    by_tensor = _tensor_order(node, rows["slot"])
+    # A long run meets many layouts. A batch carries only its own.
+    used = np.union1d(np.flatnonzero(np.bincount(rows["layout"])), [0])
+    for name in _BY_TENSOR:
+        values = np.ascontiguousarray(rows[name])
+        if (values != BLANK[name]).any():
+            values = np.searchsorted(used, values) if name == "layout" else values
+            columns[name] = codec.pack_ints(values[by_tensor])
+    for name in MAGNITUDES:
+        if not np.isnan(rows[name]).all():
+            columns[name] = codec.pack_floats(rows[name][by_tensor])
+    return events.TraceColumns(
+        count=len(rows),
+        node_ids=node_ids.tolist(),
+        layouts=[traces.layouts[index].message() for index in used[1:]],
+        **columns,
+    )
+
+
+def in_batch(batch: events.Batch) -> Traces:
+    """All of a batch's traces. Malformed ones raise an error that names the field."""
+    tables = [_from_messages(batch.traces)] if batch.traces else []
+    if batch.HasField("trace_columns"):
+        tables.append(decode(batch.trace_columns))
+    return Traces.join(tables)
+
+
+def decode(columns: events.TraceColumns) -> Traces:
+    count = columns.count
+    check_range(np.array([count]), 0, limits.BATCH_ROWS, "trace_columns.count")
+    ranges = {
+        **_RANGES,
+        "node": (0, len(columns.node_ids) - 1),
+        "layout": (0, len(columns.layouts)),
+    }
+
+    def integers(name: str) -> Ints:
+        unpack = codec.unpack_differences if name in _RUNNING else codec.unpack_ints
+        values = unpack(getattr(columns, name), count, f"trace_columns.{name}")
+        check_range(values, *ranges[name], f"trace_columns.{name}")
+        return values
+
+    rows = blank_rows(count)
+    node = integers("node")
+    rows["node"] = np.array(columns.node_ids, np.int64)[node]
+    for name in ("slot", "input_count", *_RUNNING):
+        if getattr(columns, name):
+            rows[name] = integers(name)
+
+    place = np.empty(count, np.intp)
+    place[_tensor_order(node, rows["slot"])] = np.arange(count)
+    for name in _BY_TENSOR:
+        if getattr(columns, name):
+            rows[name] = integers(name)[place]
+    for name in MAGNITUDES:
+        if data := getattr(columns, name):
+            rows[name] = codec.unpack_floats(data, count, f"trace_columns.{name}")[place]
+    health_from_counts(rows)
+
+    total = rows["input_count"].sum(keepdims=True)
+    check_range(total, 0, limits.BATCH_INPUTS, "trace_columns.input_count, summed")
+    back = codec.unpack_ints(columns.inputs, int(total[0]), "trace_columns.inputs")
+    inputs = np.repeat(rows["order"], rows["input_count"]) - back
+    if (back < 0).any() or (inputs < 0).any():
+        raise InvalidError(
+            "trace_columns.inputs: an input must come before the trace that reads it"
+        )
+    layouts = [Layout(), *map(Layout.of, columns.layouts)]
+    return Traces(rows, layouts, np.where(back == 0, UNKNOWN, inputs))
+
+
+def _from_messages(messages: Sequence[events.Trace]) -> Traces:
+    check_range(np.array([len(messages)]), 0, limits.BATCH_ROWS, "traces, counted")
+    layouts = Layouts()
+    columns = {
+        "node": [trace.tensor.node_id for trace in messages],
+        "slot": [trace.tensor.slot for trace in messages],
+        "layout": [layouts[Layout.of(trace.layout)] for trace in messages],
+        "input_count": [len(trace.inputs) for trace in messages],
+    }
+    for name in ("order", "time_us", "health", "role"):
+        columns[name] = [getattr(trace, name) for trace in messages]
+    for name in ("step", *COUNTS, *MAGNITUDES):
+        blank = BLANK[name].item()
+        columns[name] = [getattr(t, name) if t.HasField(name) else blank for t in messages]  # type: ignore[arg-type]
+
+    rows = blank_rows(len(messages))
+    for name, values in columns.items():
+        if name in _RANGES:
+            check_range(np.array(values), *_RANGES[name], f"traces.{name}")
+        rows[name] = values
+    health_from_counts(rows)
+
+    inputs = np.array([order for trace in messages for order in trace.inputs], np.int64)
+    if ((inputs < UNKNOWN) | (inputs >= np.repeat(rows["order"], rows["input_count"]))).any():
+        raise InvalidError("traces.inputs: an input must come before the trace that reads it")
+    return Traces(rows, list(layouts), inputs)
+
+
+def _tensor_order(node: Ints, slot: Ints) -> Ints:
+    key = node * (int(slot.max(initial=0)) + 1) + slot
+    # NumPy sorts 16-bit keys by radix, several times faster.
+    return np.argsort(key.astype(np.uint16) if key.max(initial=0) < 2**16 else key, kind="stable")

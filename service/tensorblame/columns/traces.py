@@ -1,0 +1,117 @@
+"""Traces in memory: a table with a row to a trace, never an object to a trace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tensorblame.columns.codec import UNKNOWN, Ints, Mask, Rows
+from tensorblame.v1 import events_pb2 as events
+
+COUNTS = ("size", "nan", "negative_inf", "positive_inf", "negative", "zero")
+MAGNITUDES = ("min", "max", "norm")
+
+# The fields of the Trace message. `layout` is an index into the table's layouts.
+ROW = np.dtype(
+    [
+        *((name, np.int64) for name in ("node", "order", "step", "time_us", *COUNTS)),
+        *((name, np.float64) for name in MAGNITUDES),
+        *((name, np.int32) for name in ("slot", "layout", "input_count")),
+        *((name, np.int16) for name in ("health", "role")),
+    ]
+)
+
+BLANK = np.zeros((), ROW)
+BLANK[["step", *COUNTS]] = UNKNOWN
+BLANK[list(MAGNITUDES)] = np.nan
+
+
+class Layout(NamedTuple):
+    dtype: str = ""
+    shape: tuple[int, ...] | None = None
+    device: str = ""
+
+    @classmethod
+    def of(cls, message: events.Layout) -> Self:
+        shape = tuple(message.shape.dims) if message.HasField("shape") else None
+        return cls(message.dtype, shape, message.device)
+
+    def message(self) -> events.Layout:
+        shape = None if self.shape is None else events.Shape(dims=self.shape)
+        return events.Layout(dtype=self.dtype, shape=shape, device=self.device)
+
+
+class Layouts(dict[Layout, int]):
+    """Numbers each layout as it is first looked up. Zero is the unknown one."""
+
+    def __init__(self) -> None:
+        super().__init__({Layout(): 0})
+
+    def __missing__(self, layout: Layout) -> int:
+        return self.setdefault(layout, len(self))
+
+
+def blank_rows(count: int) -> Rows:
+    """Rows in which nothing is known yet."""
+    return np.frombuffer(bytearray(BLANK.tobytes()) * count, ROW)
+
+
+@dataclass(frozen=True)
+class Traces:
+    rows: Rows
+    layouts: Sequence[Layout] = (Layout(),)
+    # The orders of every row's inputs in turn. A row's `input_count` says how many are its own.
+    inputs: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def _input_ends(self) -> Ints:
+        return np.cumsum(self.rows["input_count"], dtype=np.int64)
+
+    def inputs_of(self, index: int) -> Ints:
+        end = self._input_ends[index]
+        return self.inputs[end - self.rows["input_count"][index] : end]
+
+    @property
+    def non_finite(self) -> Mask:
+        return np.asarray(self.rows["health"] == events.HEALTH_NON_FINITE)
+
+    def where(self, keep: Mask) -> "Traces":
+        inputs = self.inputs[np.repeat(keep, self.rows["input_count"])]
+        return Traces(self.rows[keep], self.layouts, inputs)
+
+    @staticmethod
+    def join(tables: Sequence["Traces"]) -> "Traces":
+        if len(tables) < 2:
+            return tables[0] if tables else Traces(blank_rows(0))
+        layouts = Layouts()
+        rows = np.concatenate([table.rows for table in tables])
+        rows["layout"] = np.concatenate(
+            [
+                np.array([layouts[layout] for layout in table.layouts])[table.rows["layout"]]
+                for table in tables
+            ]
+        )
+        return Traces(rows, list(layouts), np.concatenate([table.inputs for table in tables]))
+
+
+def health_from_counts(rows: Rows) -> None:
+    """Sets the health of the rows whose non-finite elements were counted."""
+    nan, negative, positive = rows["nan"], rows["negative_inf"], rows["positive_inf"]
+    rows["health"][(nan == 0) & (negative == 0) & (positive == 0)] = events.HEALTH_FINITE
+    rows["health"][(nan > 0) | (negative > 0) | (positive > 0)] = events.HEALTH_NON_FINITE
+
+
+def group_rows(*keys: Ints) -> tuple[Ints, Ints]:
+    """A stable order that brings equal keys together, and where each group starts in it."""
+    order = np.lexsort(keys[::-1])
+    starts = np.zeros(len(order), np.bool_)
+    starts[:1] = True
+    for key in keys:
+        ordered = key[order]
+        starts[1:] |= ordered[1:] != ordered[:-1]
+    return order, np.flatnonzero(starts)

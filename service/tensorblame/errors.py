@@ -1,0 +1,37 @@
+"""Failures that a user can act on. Each keeps its type and message across gRPC."""
+
+
+class TensorblameError(Exception):
+    """The base of all our errors. Its message names the cause, and what to do next."""
+
+    status = "FAILED_PRECONDITION"
+
+
+class InvalidError(TensorblameError):
+    """An argument or an event is malformed, ambiguous or over a limit."""
+
+    status = "INVALID_ARGUMENT"
+
+
+class NotFoundError(TensorblameError):
+    """No such run, file or folder."""
+
+    status = "NOT_FOUND"
+
+
+class ConflictError(TensorblameError):
+    """Something else is already stored under that key."""
+
+    status = "ALREADY_EXISTS"
+
+
+class UnavailableError(TensorblameError):
+    """The server or its database is away. A retry may succeed."""
+
+    status = "UNAVAILABLE"
+
+
+def from_status(status: str, message: str) -> TensorblameError:
+    """The error that a gRPC status code, given by name, stands for."""
+    kinds = {kind.status: kind for kind in TensorblameError.__subclasses__()}
+    return kinds.get(status, TensorblameError)(message)

@@ -1,0 +1,121 @@
+"""Refuses a malformed batch, naming the field. Traces and executions are checked as they decode."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from tensorblame import limits
+from tensorblame.errors import InvalidError
+from tensorblame.v1 import events_pb2 as events
+
+Event = TypeVar("Event")
+
+
+def check_batch(batch: events.Batch) -> None:
+    check_run_name(batch.run)
+    _require(0 < batch.sequence <= limits.LARGEST_NUMBER, "sequence: must count from 1")
+    _require(len(batch.cursor) <= limits.CURSOR_BYTES, "cursor: is over 64 KiB")
+    _require(batch.writer.id != 0, "writer.id: must not be zero")
+    _require(batch.writer.rank >= 0, "writer.rank: must not be negative")
+    _require(len(batch.writer.tags) <= limits.TAGS, f"writer.tags: more than {limits.TAGS}")
+    _check_name(batch.writer.host, "writer.host")
+    _check_name(batch.writer.framework, "writer.framework")
+    _check_map(batch.writer.tags, "writer.tags")
+    _check_each(batch.source_files, _check_file, "source_files")
+    _check_each(batch.stacks, _check_stack, "stacks")
+    _check_each(batch.graphs, _check_graph, "graphs")
+    _check_each(batch.nodes, _check_node, "nodes")
+    _check_each(batch.traces, _check_trace, "traces")
+    _check_each(batch.trace_columns.layouts, _check_layout, "trace_columns.layouts")
+    _check_each(batch.values, _check_value, "values")
+    _check_each(batch.gaps, _check_gap, "gaps")
+
+
+def check_run_name(name: str) -> None:
+    _require(bool(name), "run: must not be empty")
+    _check_name(name, "run", limits.RUN_NAME_CHARS)
+
+
+def _check_each(items: Iterable[Event], check: Callable[[Event], None], field: str) -> None:
+    for position, item in enumerate(items):
+        try:
+            check(item)
+        except InvalidError as error:
+            raise InvalidError(f"{field}[{position}].{error}") from None
+
+
+def _check_file(file: events.SourceFile) -> None:
+    _require(file.index >= 0, "index: must not be negative")
+    _require(bool(file.path), "path: must not be empty")
+    _check_name(file.path, "path")
+    _check_name(file.unreadable_reason, "unreadable_reason")
+    _require(not file.HasField("text_digest"), "text_digest: is for the server to set")
+    _require(
+        file.HasField("text") or bool(file.unreadable_reason),
+        "content: needs a text or an unreadable_reason",
+    )
+    _require(len(file.text.encode()) <= limits.SOURCE_BYTES, "text: is over 32 MiB")
+
+
+def _check_stack(stack: events.Stack) -> None:
+    _require(stack.id != 0, "id: must not be zero")
+    _require(stack.caller_id != stack.id, "caller_id: must not be the stack's own id")
+    _require(stack.file_index >= 0, "file_index: must not be negative")
+    _require(stack.line >= 0, "line: must not be negative")
+    _check_name(stack.function, "function")
+
+
+def _check_graph(graph: events.Graph) -> None:
+    _require(graph.id != 0, "id: must not be zero")
+    _check_name(graph.name, "name")
+
+
+def _check_node(node: events.Node) -> None:
+    _require(node.id != 0, "id: must not be zero")
+    _require(bool(node.name), "name: must not be empty")
+    _require(node.phase in events.Phase.values(), "phase: is not a known phase")
+    _require(all(tensor.slot >= 0 for tensor in node.inputs), "inputs: a slot is negative")
+    for field in ("name", "op_type", "device", "module"):
+        _check_name(getattr(node, field), field)
+    _check_map(node.attributes, "attributes")
+
+
+def _check_trace(trace: events.Trace) -> None:
+    _require(trace.tensor.node_id != 0, "tensor.node_id: must not be zero")
+    _check_layout(trace.layout, "layout.")
+
+
+def _check_layout(layout: events.Layout, prefix: str = "") -> None:
+    _check_name(layout.dtype, f"{prefix}dtype")
+    _check_name(layout.device, f"{prefix}device")
+    _require(len(layout.shape.dims) <= limits.DIMS, f"{prefix}shape: over {limits.DIMS} dimensions")
+
+
+def _check_value(value: events.Value) -> None:
+    _require(value.order >= 0, "order: must not be negative")
+    _require(value.npy.startswith(b"\x93NUMPY"), "npy: is not in NumPy's .npy format")
+    _require(len(value.npy) <= limits.VALUE_BYTES, "npy: is over 32 MiB")
+
+
+def _check_gap(gap: events.Gap) -> None:
+    _require(gap.kind in events.GapKind.values(), "kind: is not a known kind")
+    _require(bool(gap.detail), "detail: must not be empty")
+    _require(0 <= gap.count < 2**40, "count: must be between 0 and 2^40")
+    _check_name(gap.detail, "detail")
+
+
+def _check_map(pairs: Mapping[str, str], field: str) -> None:
+    for key, value in pairs.items():
+        _check_name(key, field)
+        _check_name(value, field)
+
+
+def _check_name(name: str, field: str, most: int = limits.NAME_CHARS) -> None:
+    if len(name) > most:
+        raise InvalidError(f"{field}: has {len(name):,} characters, and the limit is {most:,}")
+    if "\0" in name:
+        raise InvalidError(f"{field}: holds a NUL character")
+
+
+def _require(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise InvalidError(complaint)

@@ -1,0 +1,25 @@
+"""Every stated limit. The protos repeat each beside the field that it bounds."""
+
+MIB = 1 << 20
+
+MESSAGE_BYTES = 64 * MIB
+SOURCE_BYTES = 32 * MIB
+VALUE_BYTES = 32 * MIB
+CURSOR_BYTES = 64 << 10
+
+RUN_NAME_CHARS = 256
+NAME_CHARS = 4096
+TAGS = 256
+STACK_DEPTH = 4096
+DIMS = 64
+
+BATCH_ROWS = 1 << 20
+BATCH_INPUTS = 1 << 23
+# Differences between orders, steps and times must fit 64 bits too.
+LARGEST_NUMBER = 1 << 62
+
+PATTERN_CHARS = 4096
+DEFAULT_PAGE_ROWS = 1000
+PAGE_ROWS = 10_000
+# Half of the 4 MiB that gRPC clients accept by default.
+PAGE_BYTES = 2 * MIB

@@ -1,0 +1,1 @@
+"""The log and its projections: the only place that knows SQL."""

@@ -1,0 +1,123 @@
+"""Opens a database, and is the one place that begins and ends its transactions."""
+
+import contextlib
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import sqlalchemy as sa
+
+from tensorblame.errors import InvalidError, TensorblameError, UnavailableError
+
+Connection = sa.Connection
+
+_BUSY_SECONDS = 60
+_EXAMPLES = "Use sqlite:///path/to/file.db or postgresql://user@host/database."
+
+
+class Database:
+    """SQLite or PostgreSQL, behind the same two kinds of transaction."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._url = _parse(url or os.environ.get("TENSORBLAME_DB") or _default_url())
+        self.is_sqlite = self._url.get_backend_name() == "sqlite"
+        # SQLite has one writer. Threads queue here, where the wait is no polling loop.
+        self._turn = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+        if self.is_sqlite:
+            self._engine = sa.create_engine(
+                self._url,
+                connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None},
+                max_overflow=-1,
+                hide_parameters=True,
+            )
+            sa.event.listen(self._engine, "connect", _configure_sqlite)
+        else:
+            self._engine = sa.create_engine(
+                self._url,
+                connect_args={"connect_timeout": 10},
+                pool_size=10,
+                pool_pre_ping=True,
+                hide_parameters=True,
+            )
+
+    def __str__(self) -> str:
+        # A password can also hide in the query string.
+        return self._url.set(query={}).render_as_string(hide_password=True)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """A transaction that is durable once the block ends, and undone if it raises."""
+        with self._turn, self._explained(), self._engine.begin() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """A transaction that sees one moment, whatever writers do meanwhile."""
+        with self._explained(), self._engine.connect() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN")
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sa.exc.OperationalError, sa.exc.InterfaceError) as error:
+            raise UnavailableError(f"Cannot use the database {self}: {error.orig}") from error
+        except sa.exc.TimeoutError as error:
+            raise UnavailableError(f"The database {self} is too busy. Try again.") from error
+        except sa.exc.DBAPIError as error:
+            raise TensorblameError(f"The database {self} reports: {error.orig}") from error
+
+
+def _default_url() -> str:
+    folder = platformdirs.user_data_path("tensorblame")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return sa.URL.create("sqlite", database=str(folder / "tensorblame.db")).render_as_string()
+
+
+def _parse(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        raise InvalidError(f"The database is not named by a URL. {_EXAMPLES}") from None
+    match url.get_backend_name():
+        case "postgresql" | "postgres":
+            return url.set(drivername="postgresql+psycopg")
+        case "sqlite" if url.database and url.database != ":memory:":
+            path = Path(url.database).expanduser().absolute()
+            if not path.parent.is_dir():
+                raise InvalidError(f"The database's folder, {path.parent}, does not exist.")
+            return url.set(drivername="sqlite", database=str(path))
+        case "sqlite":
+            raise InvalidError(f"An SQLite database needs a file. {_EXAMPLES}")
+        case other:
+            raise InvalidError(f"{other} databases are not supported. {_EXAMPLES}")
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
+    # Processes that turn a new file to WAL at once are refused without the usual wait.
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    # An acknowledged batch must survive a power cut.
+    connection.execute("PRAGMA synchronous=FULL")
+    connection.execute("PRAGMA foreign_keys=ON")

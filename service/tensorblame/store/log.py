@@ -1,0 +1,98 @@
+"""The truth: runs, their batches and the source texts that those name. It knows no tensors."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+import zstandard
+
+from tensorblame.errors import ConflictError
+from tensorblame.store.database import Connection
+from tensorblame.store.tables import batches, runs, source_texts
+from tensorblame.store.upsert import insert, insert_new
+
+
+@dataclass(frozen=True)
+class Entry:
+    run_id: int
+    writer_id: int
+    sequence: int
+    received_us: int
+    payload: bytes
+
+
+def find_run(connection: Connection, name: str) -> int | None:
+    run_id: int | None = connection.scalar(sa.select(runs.c.id).where(runs.c.name == name))
+    return run_id
+
+
+def ensure_run(connection: Connection, name: str, now_us: int) -> int:
+    while (run_id := find_run(connection, name)) is None:
+        insert_new(connection, runs, [{"name": name, "created_us": now_us}])
+    return run_id
+
+
+def lock_definitions(connection: Connection, run_id: int) -> None:
+    """Makes other writers of definitions to this run wait, on any server, until the commit.
+
+    Keys keep definitions distinct; the lock keeps ranks that send the same ones in different orders
+    from deadlocking. SQLite needs no more than its own write lock.
+    """
+    connection.execute(_run_row(run_id).with_for_update(key_share=True))
+
+
+def lock_run(connection: Connection, run_id: int) -> None:
+    """Makes every append to this run wait until the commit."""
+    connection.execute(_run_row(run_id).with_for_update())
+
+
+def append(connection: Connection, entry: Entry, digest: bytes) -> bool:
+    """Adds an entry. False if it is already there."""
+    row = {**vars(entry), "payload": zstandard.compress(entry.payload), "digest": digest}
+    statement = insert(connection, batches).on_conflict_do_nothing().returning(batches.c.sequence)
+    if connection.scalar(statement, row) is not None:
+        return True
+    key = _key(entry.run_id, entry.writer_id, entry.sequence)
+    if connection.scalar(sa.select(batches.c.digest).where(key)) != digest:
+        raise ConflictError(
+            f"sequence: writer {entry.writer_id} has stored another batch {entry.sequence}. "
+            "Two processes are writing as one, as when a dump is imported twice at once."
+        )
+    return False
+
+
+def payload(connection: Connection, run_id: int, writer_id: int, sequence: int) -> bytes:
+    query = sa.select(batches.c.payload).where(_key(run_id, writer_id, sequence))
+    return zstandard.decompress(connection.execute(query).scalar_one())
+
+
+def entries(connection: Connection, run_id: int) -> Iterator[Entry]:
+    """A run's log in the order of arrival, with one payload in memory at a time."""
+    arrival = (batches.c.received_us, batches.c.writer_id, batches.c.sequence)
+    keys = sa.select(*arrival).where(batches.c.run_id == run_id).order_by(*arrival)
+    for received_us, writer_id, sequence in connection.execute(keys).all():
+        data = payload(connection, run_id, writer_id, sequence)
+        yield Entry(run_id, writer_id, sequence, received_us, data)
+
+
+def add_texts(connection: Connection, texts: Mapping[str, str]) -> None:
+    """Stores texts by digest. They are shared by all runs."""
+    for digest in sorted(texts):  # One order for all, so that two runs cannot deadlock.
+        if not connection.scalar(sa.select(source_texts.c.digest).filter_by(digest=digest)):
+            packed = zstandard.compress(texts[digest].encode())
+            insert_new(connection, source_texts, [{"digest": digest, "text": packed}])
+
+
+def text(connection: Connection, digest: str) -> str:
+    query = sa.select(source_texts.c.text).filter_by(digest=digest)
+    return zstandard.decompress(connection.execute(query).scalar_one()).decode()
+
+
+def _run_row(run_id: int) -> sa.Select[int]:
+    return sa.select(runs.c.id).where(runs.c.id == run_id)
+
+
+def _key(run_id: int, writer_id: int, sequence: int) -> sa.ColumnElement[bool]:
+    return sa.and_(
+        batches.c.run_id == run_id, batches.c.writer_id == writer_id, batches.c.sequence == sequence
+    )

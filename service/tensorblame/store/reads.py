@@ -1,0 +1,168 @@
+"""What the analysis reads about runs, writers and definitions, as plain records."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import sqlalchemy as sa
+
+from tensorblame.store import tables
+from tensorblame.store.database import Connection
+from tensorblame.v1 import events_pb2 as events
+
+
+class Run(NamedTuple):
+    id: int
+    name: str
+    created_us: int
+
+
+class Writer(NamedTuple):
+    id: int
+    host: str
+    rank: int
+    framework: str
+    tags: dict[str, str]
+    last_seen_us: int
+    last_sequence: int
+    last_step: int
+    batches: int
+    traces: int
+    measured: int
+    non_finite: int
+    finished: bool
+
+
+class File(NamedTuple):
+    id: int
+    path: str
+    is_library: bool
+    digest: str | None
+    unreadable_reason: str | None
+
+
+class Stack(NamedTuple):
+    caller_id: int
+    # None until the file arrives.
+    file_id: int | None
+    line: int
+    function: str
+
+
+class Node(NamedTuple):
+    id: int
+    name: str
+    op_type: str
+    device: str
+    module: str
+    phase: events.Phase.ValueType
+    graph_id: int
+    stack_id: int
+
+
+class TensorTotal(NamedTuple):
+    node_id: int
+    slot: int
+    traces: int
+    measured: int
+    non_finite: int
+    nan: int
+    inf: int
+    first_us: int
+
+
+class Gap(NamedTuple):
+    writer_id: int
+    kind: events.GapKind.ValueType
+    detail: str
+    times: int
+    first_step: int
+    last_step: int
+
+
+Record = TypeVar("Record", bound=NamedTuple)
+
+
+def records(connection: Connection, kind: type[Record], query: sa.Executable) -> list[Record]:
+    return list(map(kind._make, connection.execute(query)))
+
+
+def select_fields(kind: type[Record], table: sa.Table, run_id: int) -> sa.Select[*tuple[Any, ...]]:
+    """Selects one run's rows, with the columns that a record names."""
+    return sa.select(*table.c[*kind._fields]).where(table.c.run_id == run_id)
+
+
+def total(column: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
+    # PostgreSQL would sum integers to a decimal.
+    return sa.cast(sa.func.sum(column), sa.BigInteger)
+
+
+def runs(connection: Connection) -> list[Run]:
+    """Newest first."""
+    query = sa.select(*tables.runs.c[*Run._fields]).order_by(tables.runs.c.id.desc())
+    return records(connection, Run, query)
+
+
+def writers(connection: Connection, run_id: int) -> list[Writer]:
+    query = select_fields(Writer, tables.writers, run_id).order_by("rank", "id")
+    return records(connection, Writer, query)
+
+
+def position(connection: Connection, run_id: int, writer_id: int) -> tuple[int, bytes]:
+    """A writer's highest sequence number, and the cursor that came with it."""
+    query = sa.select(*tables.writers.c["last_sequence", "cursor"])
+    row = connection.execute(query.filter_by(run_id=run_id, id=writer_id)).first()
+    return (row.last_sequence, row.cursor) if row else (0, b"")
+
+
+def files(connection: Connection, run_id: int) -> list[File]:
+    return records(connection, File, select_fields(File, tables.source_files, run_id))
+
+
+def hosts_by_file(connection: Connection, run_id: int) -> dict[int, list[str]]:
+    indexes, writers = tables.file_indexes, tables.writers
+    sender = (writers.c.run_id == indexes.c.run_id) & (writers.c.id == indexes.c.writer_id)
+    query = sa.select(indexes.c.file_id, writers.c.host).join(writers, sender).distinct()
+    hosts = defaultdict(list)
+    for file_id, host in sorted(connection.execute(query.where(indexes.c.run_id == run_id))):
+        hosts[file_id].append(host)
+    return hosts
+
+
+def stacks(connection: Connection, run_id: int) -> dict[int, Stack]:
+    stack, index = tables.stacks.c, tables.file_indexes.c
+    same_file = sa.and_(
+        *(stack[key] == index[key] for key in ("run_id", "writer_id", "file_index"))
+    )
+    query = (
+        sa.select(stack.id, stack.caller_id, index.file_id, stack.line, stack.function)
+        .outerjoin(tables.file_indexes, same_file)
+        .where(stack.run_id == run_id)
+    )
+    return {stack_id: Stack(*rest) for stack_id, *rest in connection.execute(query)}
+
+
+def nodes(connection: Connection, run_id: int) -> list[Node]:
+    return records(connection, Node, select_fields(Node, tables.nodes, run_id))
+
+
+def tensor_totals(
+    connection: Connection, run_id: int, writer_ids: Iterable[int] | None = None
+) -> list[TensorTotal]:
+    """Summed over the given writers, or over all."""
+    tensor = tables.tensor_totals.c
+    counts = map(total, tensor["traces", "measured", "non_finite", "nan", "inf"])
+    query = (
+        sa.select(tensor.node_id, tensor.slot, *counts, sa.func.min(tensor.first_us))
+        .where(tensor.run_id == run_id)
+        .group_by(tensor.node_id, tensor.slot)
+    )
+    if writer_ids is not None:
+        query = query.where(tensor.writer_id.in_(writer_ids))
+    return records(connection, TensorTotal, query)
+
+
+def gaps(connection: Connection, run_id: int) -> list[Gap]:
+    gap = tables.gaps.c
+    query = sa.select(*gap["writer_id", "kind", "detail", "count", "first_step", "last_step"])
+    return sorted(records(connection, Gap, query.where(gap.run_id == run_id)))

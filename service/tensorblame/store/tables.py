@@ -1,0 +1,175 @@
+"""The schema. A change here needs a migration: `alembic check` fails without one.
+
+Every key of a per-run table leads with the run, so that Citus can spread the tables by run.
+Times are microseconds since the Unix epoch, which every engine stores alike.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Boolean, Column, Integer, LargeBinary, Text
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "fk": "fk_%(table_name)s_%(referred_table_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+
+def _key(name: str, kind: Any = BigInteger) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _columns(kind: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False) for name in names]
+
+
+def _projection(name: str, *columns: Column[Any]) -> sa.Table:
+    return sa.Table(
+        name,
+        metadata,
+        _key("run_id", Integer),
+        *columns,
+        sqlite_with_rowid=False,
+        info={"projection": True},
+    )
+
+
+# The truth: runs, source texts and the log.
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", Text, nullable=False, unique=True),
+    *_columns(BigInteger, "created_us"),
+)
+
+source_texts = sa.Table(
+    "source_texts",
+    metadata,
+    _key("digest", Text),
+    # UTF-8, compressed with zstd.
+    *_columns(LargeBinary, "text"),
+)
+
+batches = sa.Table(
+    "batches",
+    metadata,
+    Column("run_id", Integer, sa.ForeignKey(runs.c.id), primary_key=True),
+    _key("writer_id"),
+    _key("sequence"),
+    *_columns(BigInteger, "received_us"),
+    # `digest` is of the batch as it was sent, and tells a resend from a clash. `payload` is the
+    # Batch message with digests in place of source texts, compressed with zstd.
+    *_columns(LargeBinary, "digest", "payload"),
+)
+
+# Projections: functions of the log.
+
+writers = _projection(
+    "writers",
+    _key("id"),
+    *_columns(Text, "host", "framework"),
+    *_columns(Integer, "rank"),
+    *_columns(sa.JSON, "tags"),
+    *_columns(BigInteger, "last_seen_us", "last_sequence", "last_step"),
+    *_columns(BigInteger, "batches", "traces", "measured", "non_finite"),
+    *_columns(LargeBinary, "cursor"),
+    *_columns(Boolean, "finished"),
+)
+
+source_files = _projection(
+    "source_files",
+    # A hash of path and digest, so this key is what keeps a run's paths distinct.
+    _key("id"),
+    *_columns(Text, "path"),
+    *_columns(Boolean, "is_library"),
+    Column("digest", Text),
+    Column("unreadable_reason", Text),
+)
+
+file_indexes = _projection(
+    "file_indexes",
+    _key("writer_id"),
+    _key("file_index", Integer),
+    *_columns(BigInteger, "file_id"),
+)
+
+stacks = _projection(
+    "stacks",
+    _key("id"),
+    *_columns(BigInteger, "caller_id", "writer_id"),
+    *_columns(Integer, "file_index", "line"),
+    *_columns(Text, "function"),
+)
+
+graphs = _projection(
+    "graphs",
+    _key("id"),
+    *_columns(Text, "name"),
+    *_columns(BigInteger, "outer_id"),
+)
+
+nodes = _projection(
+    "nodes",
+    _key("id"),
+    *_columns(Text, "name", "op_type", "device", "module"),
+    *_columns(Integer, "phase"),
+    *_columns(BigInteger, "graph_id", "stack_id"),
+    # A Node message with the fields that have no column: edges and attributes.
+    *_columns(LargeBinary, "details"),
+)
+
+# Totals are kept per writer, so that the ranks of a run never wait for each other's rows.
+
+tensor_totals = _projection(
+    "tensor_totals",
+    _key("writer_id"),
+    _key("node_id"),
+    _key("slot", Integer),
+    # Numbers of traces.
+    *_columns(BigInteger, "traces", "measured", "non_finite", "nan", "inf"),
+    *_columns(BigInteger, "first_us"),
+)
+
+node_totals = _projection(
+    "node_totals",
+    _key("writer_id"),
+    _key("node_id"),
+    # `profiled` counts the executions that were timed.
+    *_columns(BigInteger, "executions", "profiled", "op_ns", "exec_ns", "first_us"),
+)
+
+# Where in the log to find traces, and values.
+spans = _projection(
+    "spans",
+    _key("writer_id"),
+    _key("sequence"),
+    *_columns(BigInteger, "first_step", "last_step", "first_order", "last_order"),
+    *_columns(BigInteger, "first_us", "last_us"),
+    *_columns(Integer, "traces", "non_finite"),
+)
+
+value_spans = _projection(
+    "value_spans",
+    _key("writer_id"),
+    _key("sequence"),
+    *_columns(BigInteger, "first_order", "last_order"),
+)
+
+gaps = _projection(
+    "gaps",
+    _key("writer_id"),
+    # A hash of kind and detail.
+    _key("id"),
+    *_columns(Integer, "kind"),
+    *_columns(Text, "detail"),
+    # Steps are -1 if unknown.
+    *_columns(BigInteger, "count", "first_step", "last_step"),
+)
+
+PROJECTIONS = [table for table in metadata.sorted_tables if table.info.get("projection")]
