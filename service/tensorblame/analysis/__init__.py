@@ -1,0 +1,1 @@
+"""Answers questions from what is stored. No gRPC and no rendering."""

@@ -1,0 +1,31 @@
+"""What a run did not observe, in sentences, so that no answer passes "not seen" for "healthy"."""
+
+from collections import defaultdict
+
+from tensorblame.analysis.run_view import RunView
+from tensorblame.store import reads
+from tensorblame.text import plural
+
+_MOST_SENTENCES = 20
+
+
+def describe_gaps(run: RunView) -> list[str]:
+    alike = defaultdict(list)
+    for gap in reads.gaps(run.connection, run.id):
+        alike[gap.kind, gap.detail].append(gap)
+    sentences = [detail + _extent(gaps) for (_, detail), gaps in sorted(alike.items())]
+    if lost := sum(writer.last_sequence - writer.batches for writer in run.writers):
+        sentences.insert(0, f"{plural(lost, 'batch')} of events never arrived.")
+    if (more := len(sentences) - _MOST_SENTENCES) > 0:
+        sentences[_MOST_SENTENCES:] = [f"The run has {plural(more, 'more gap')}."]
+    return sentences
+
+
+def _extent(gaps: list[reads.Gap]) -> str:
+    parts = []
+    if (times := sum(gap.times for gap in gaps)) > 1:
+        parts.append(f"{times:,} times")
+    first, last = min(gap.first_step for gap in gaps), max(gap.last_step for gap in gaps)
+    if first >= 0:
+        parts.append(f"step {first}" if last <= first else f"steps {first} to {last}")
+    return f" ({', '.join(parts)})" if parts else ""

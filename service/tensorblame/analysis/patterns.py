@@ -1,0 +1,28 @@
+"""Users' regular expressions. They run on RE2, so none can take more than linear time."""
+
+from collections.abc import Callable
+
+import re2
+
+from tensorblame import limits
+from tensorblame.errors import InvalidError
+
+Matcher = Callable[[str], bool]
+
+
+def matcher(pattern: str, field: str) -> Matcher:
+    """Matches at the start, like `re.match`. An empty pattern matches all."""
+    if not pattern:
+        return lambda _: True
+    if len(pattern) > limits.PATTERN_CHARS:
+        raise InvalidError(f"{field}: is over {limits.PATTERN_CHARS:,} characters")
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        compiled = re2.compile(pattern, options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace")
+        raise InvalidError(
+            f"{field}: {reason}. Patterns use RE2, which has no look-around or back-references."
+        ) from None
+    return lambda name: compiled.match(name) is not None

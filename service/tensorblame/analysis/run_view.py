@@ -1,0 +1,76 @@
+"""One run as a query sees it. Each part is read when it is first needed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from tensorblame import limits
+from tensorblame.analysis.suggest import nearest
+from tensorblame.errors import NotFoundError
+from tensorblame.store import reads
+from tensorblame.store.database import Connection
+
+NO_RUNS = "No run is stored yet. Record one with `tensorblame import DIR`."
+
+
+class RunView:
+    def __init__(self, connection: Connection, run: reads.Run) -> None:
+        self.connection = connection
+        self.id, self.name, self.created_us = run
+
+    @classmethod
+    def named(cls, connection: Connection, name: str) -> "RunView":
+        """The run of that name, or the newest if the name is empty."""
+        runs = reads.runs(connection)
+        if not runs:
+            raise NotFoundError(NO_RUNS)
+        for run in runs:
+            if name in (run.name, ""):
+                return cls(connection, run)
+        hint = nearest(name, [run.name for run in runs], "`tensorblame runs` lists them.")
+        raise NotFoundError(f"No run is named {name[:300]!r}. {hint}")
+
+    @cached_property
+    def writers(self) -> list[reads.Writer]:
+        return reads.writers(self.connection, self.id)
+
+    @cached_property
+    def files(self) -> dict[int, reads.File]:
+        return {file.id: file for file in reads.files(self.connection, self.id)}
+
+    @cached_property
+    def hosts(self) -> dict[int, list[str]]:
+        """By file id."""
+        return reads.hosts_by_file(self.connection, self.id)
+
+    @cached_property
+    def nodes(self) -> dict[int, reads.Node]:
+        return {node.id: node for node in reads.nodes(self.connection, self.id)}
+
+    @cached_property
+    def nodes_by_stack(self) -> dict[int, list[reads.Node]]:
+        grouped = defaultdict(list)
+        for node in self.nodes.values():
+            grouped[node.stack_id].append(node)
+        return grouped
+
+    @cached_property
+    def tensors(self) -> dict[int, list[reads.TensorTotal]]:
+        """The traced tensors, by node id."""
+        grouped = defaultdict(list)
+        for tensor in reads.tensor_totals(self.connection, self.id):
+            grouped[tensor.node_id].append(tensor)
+        return dict(grouped)
+
+    @cached_property
+    def _stacks(self) -> dict[int, reads.Stack]:
+        return reads.stacks(self.connection, self.id)
+
+    def frames(self, stack_id: int) -> Iterator[reads.Stack]:
+        """Innermost first, as far as they are known. The depth limit also ends a cycle."""
+        stacks = self._stacks
+        for _ in range(limits.STACK_DEPTH):
+            if (frame := stacks.get(stack_id)) is None:
+                return
+            yield frame
+            stack_id = frame.caller_id

@@ -1,0 +1,84 @@
+"""A batch in the making."""
+
+import numpy as np
+
+from tensorblame import limits
+from tensorblame.columns import executions, trace_wire, values
+from tensorblame.columns.codec import UNKNOWN, Rows
+from tensorblame.columns.traces import Traces
+from tensorblame.text import storable
+from tensorblame.v1 import events_pb2 as events
+
+Event = events.SourceFile | events.Stack | events.Graph | events.Node | events.Value | events.Gap
+
+_FIELDS = {
+    events.SourceFile: "source_files",
+    events.Stack: "stacks",
+    events.Graph: "graphs",
+    events.Node: "nodes",
+    events.Value: "values",
+    events.Gap: "gaps",
+}
+# Far enough below the limits that one more event of the largest size still fits.
+_FULL_BYTES = 8 * limits.MIB
+_FULL_ROWS = 1 << 16
+
+
+class Draft:
+    """Not thread-safe."""
+
+    def __init__(self) -> None:
+        self._batch = events.Batch()
+        self._traces: list[Traces] = []
+        self._executions: list[Rows] = []
+        self._bytes = 0
+        self._rows = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._bytes or self._rows)
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= _FULL_BYTES or self._rows >= _FULL_ROWS
+
+    def add(self, event: Event) -> None:
+        getattr(self._batch, _FIELDS[type(event)]).append(event)
+        self._bytes += event.ByteSize()
+
+    def add_traces(self, traces: Traces) -> None:
+        self._traces.append(traces)
+        self._rows += len(traces)
+
+    def add_executions(self, rows: Rows) -> None:
+        self._executions.append(rows)
+        self._rows += len(rows)
+
+    def finish(self, run: str, writer: events.WriterInfo, sequence: int) -> events.Batch:
+        batch = self._batch
+        batch.run, batch.sequence = run, sequence
+        batch.writer.CopyFrom(writer)
+        if len(traces := Traces.join(self._traces)):
+            batch.trace_columns.CopyFrom(trace_wire.encode(traces))
+        if self._executions:
+            batch.execution_columns.CopyFrom(executions.encode(np.concatenate(self._executions)))
+        return batch
+
+
+def gap(
+    kind: events.GapKind.ValueType, detail: str, step: int = UNKNOWN, count: int = 1
+) -> events.Gap:
+    known = None if step == UNKNOWN else step
+    return events.Gap(
+        kind=kind, detail=storable(detail), count=count, first_step=known, last_step=known
+    )
+
+
+def value_event(order: int, array: np.ndarray, step: int = UNKNOWN) -> events.Value | events.Gap:
+    """The event that stores a trace's elements, or the one that says why they were not stored."""
+    if array.dtype.hasobject:
+        return gap(events.GAP_KIND_DROPPED, "A value of Python objects was not stored.", step)
+    if array.nbytes < limits.VALUE_BYTES and len(npy := values.to_npy(array)) <= limits.VALUE_BYTES:
+        return events.Value(order=order, npy=npy)
+    most = limits.VALUE_BYTES // limits.MIB
+    return gap(events.GAP_KIND_DROPPED, f"A value over {most} MiB kept only its figures.", step)

@@ -1,0 +1,80 @@
+"""Reaches a server: the one that is named, or a private one on a database."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import weakref
+from collections.abc import Iterator
+
+import grpc
+
+from tensorblame import limits
+from tensorblame.errors import InvalidError, TensorblameError, UnavailableError, from_status
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+]
+# Whatever else ends a call is the request's fault, and would end a retry too.
+_PASSING = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+)
+
+
+def named_server(db: str | None, server: str | None) -> str | None:
+    """The server to use, or None for a private one. Arguments outrank the environment."""
+    if db and server:
+        raise InvalidError("Name a database or a server, not both.")
+    return None if db else server or os.environ.get("TENSORBLAME_SERVER") or None
+
+
+class Endpoint:
+    def __init__(self, db: str | None = None, server: str | None = None) -> None:
+        cleanup = contextlib.ExitStack()
+        self.address = named_server(db, server) or cleanup.enter_context(_private_server(db))
+        self.channel = cleanup.enter_context(grpc.insecure_channel(self.address, _CHANNEL_OPTIONS))
+        self.close = weakref.finalize(self, cleanup.close)
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Raises the failure of an RPC in the block as one of our errors."""
+        try:
+            yield
+        except grpc.RpcError as error:
+            if error.code() in _PASSING:
+                raise UnavailableError(
+                    f"The server at {self.address} is not available: {error.details()}"
+                ) from None
+            raise from_status(error.code().name, error.details() or error.code().name) from None
+
+
+@contextlib.contextmanager
+def _private_server(db: str | None) -> Iterator[str]:
+    # In a session of its own, so that Ctrl-C leaves it alive for the parent's last batch.
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", "tensorblame.server.private"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    owner = os.getpid()
+    assert child.stdin
+    assert child.stdout
+    try:
+        print(json.dumps(db), file=child.stdin, flush=True)
+        if not (line := child.stdout.readline()):
+            raise TensorblameError("The embedded server did not start. Its error is above.")
+        answer = json.loads(line)
+        if "address" not in answer:
+            raise from_status(answer["status"], answer["message"])
+        yield answer["address"]
+    finally:
+        if os.getpid() == owner:
+            # A line, since a fork of this process may hold the pipe open.
+            child.communicate("\n")

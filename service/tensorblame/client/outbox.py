@@ -1,0 +1,104 @@
+"""Gathers events from any thread into batches, which a thread of its own delivers."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from tensorblame.client.draft import Draft, Event
+from tensorblame.columns.codec import Rows
+from tensorblame.columns.traces import Traces
+from tensorblame.errors import TensorblameError
+from tensorblame.v1 import events_pb2 as events
+
+_GATHER_SECONDS = 1.0
+_MOST_WAITING = 4
+
+
+class Outbox:
+    """A batch leaves each second, when it is full, and at once if it has a non-finite trace.
+
+    Memory is bounded: adding waits while several full batches do. Once a delivery has failed, every
+    call raises its error.
+    """
+
+    def __init__(
+        self, run: str, writer: events.WriterInfo, deliver: Callable[[events.Batch], None]
+    ) -> None:
+        self._run, self._writer, self._deliver = run, writer, deliver
+        self._changed = threading.Condition()
+        self._draft = Draft()
+        self._waiting: deque[Draft] = deque()
+        self._delivered = 0
+        self._urgent = self._closed = False
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._work, name="tensorblame-outbox", daemon=True)
+        self._thread.start()
+
+    def add(self, event: Event) -> None:
+        self._put(Draft.add, event)
+
+    def add_traces(self, traces: Traces) -> None:
+        self._put(Draft.add_traces, traces, urgent=bool(traces.non_finite.any()))
+
+    def add_executions(self, rows: Rows) -> None:
+        self._put(Draft.add_executions, rows)
+
+    def flush(self) -> None:
+        """Returns once all that was added has been delivered."""
+        with self._changed:
+            if not self._draft.is_empty:
+                self._seal()
+            wanted = self._delivered + len(self._waiting)
+            self._wait_for(lambda: self._delivered >= wanted)
+
+    def close(self) -> None:
+        """Delivers the rest, and marks the writer finished."""
+        with self._changed:
+            if self._closed:
+                return
+            self._closed = True
+            self._seal()
+            self._wait_for(lambda: not self._waiting)
+
+    def _put(self, add: Callable[[Draft, Any], None], item: Any, urgent: bool = False) -> None:
+        with self._changed:
+            self._wait_for(lambda: len(self._waiting) < _MOST_WAITING)
+            if self._closed:
+                raise TensorblameError("This writer is closed.")
+            add(self._draft, item)
+            if self._draft.is_full:
+                self._seal()
+            elif urgent:
+                self._urgent = True
+                self._changed.notify_all()
+
+    def _seal(self) -> None:
+        self._waiting.append(self._draft)
+        self._draft, self._urgent = Draft(), False
+        self._changed.notify_all()
+
+    def _wait_for(self, ready: Callable[[], bool]) -> None:
+        self._changed.wait_for(lambda: self._error or ready())
+        if self._error:
+            raise self._error
+
+    def _work(self) -> None:
+        last = False
+        while not last:
+            with self._changed:
+                while not self._waiting:
+                    self._changed.wait_for(lambda: self._waiting or self._urgent, _GATHER_SECONDS)
+                    if not self._waiting and not self._draft.is_empty:
+                        self._seal()
+                draft, last = self._waiting[0], self._closed and len(self._waiting) == 1
+            try:
+                batch = draft.finish(self._run, self._writer, self._delivered + 1)
+                batch.finished = last
+                self._deliver(batch)
+            except Exception as error:
+                self._error, last = error, True
+            with self._changed:
+                self._waiting.popleft()
+                self._delivered += 1
+                self._changed.notify_all()

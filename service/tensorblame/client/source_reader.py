@@ -1,0 +1,77 @@
+"""Reads the source that Python itself could show for a path, and says whose code it is."""
+
+import importlib.util
+import linecache
+import os
+import re
+import zipfile
+from pathlib import Path
+
+from tensorblame import limits
+from tensorblame.text import encodable
+
+_INSTALLED = re.compile(
+    r"""/(site|dist)-packages/
+    | /lib(64)?/python\d\.\d+t?/
+    | /tensorflow/python/          # a source or Bazel checkout
+    | (^|/)<frozen[ ]              # the standard library's frozen modules
+    """,
+    re.VERBOSE,
+)
+_TEST_OR_EXAMPLE = re.compile(r"_test\.py$|/examples/")
+
+
+class UnreadableError(Exception):
+    """Its message is the reason."""
+
+
+def absolute(path: str) -> str:
+    """A file's full path. Names such as `<stdin>` and those of notebook cells stay as they are."""
+    return path if not path or path.startswith("<") else os.path.abspath(path)  # noqa: PTH100
+
+
+def is_library(path: str) -> bool:
+    """True for the Python files of installed packages, but not for their tests and examples."""
+    path = path.replace("\\", "/")
+    root = _INSTALLED.search(path)
+    if not root or _TEST_OR_EXAMPLE.search(path, root.end() - 1):
+        return False
+    return "<frozen" in root[0] or path.lower().endswith((".py", ".pyc", ".pyo"))
+
+
+def read_source(path: str) -> str:
+    try:
+        # Honours a BOM or a coding line, and turns every line ending into LF.
+        text = importlib.util.decode_source(_read_bytes(Path(path)))
+    except FileNotFoundError as missing:
+        # Notebook cells and generated code exist only in this cache.
+        if not (text := "".join(linecache.getlines(path))):
+            raise UnreadableError(str(missing)) from None
+    except (
+        OSError,
+        SyntaxError,
+        ValueError,
+        LookupError,
+        RuntimeError,
+        zipfile.BadZipFile,
+    ) as error:
+        raise UnreadableError(str(error)) from None
+    text = encodable(text)
+    if len(text.encode()) > limits.SOURCE_BYTES:
+        raise UnreadableError(f"it is over the limit of {limits.SOURCE_BYTES // limits.MIB} MiB")
+    return text
+
+
+def _read_bytes(path: Path) -> bytes:
+    enough = limits.SOURCE_BYTES + 1
+    if path.is_file():
+        with path.open("rb") as file:
+            return file.read(enough)
+    for parent in path.parents:
+        if parent.is_file():
+            with zipfile.ZipFile(parent) as archive:
+                members = {Path(name): name for name in archive.namelist()}
+                if member := members.get(path.relative_to(parent)):
+                    with archive.open(member) as entry:
+                        return entry.read(enough)
+    raise FileNotFoundError("it is neither a file nor a member of a zip or .par archive")

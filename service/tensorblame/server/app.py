@@ -1,0 +1,61 @@
+"""Puts the services on a gRPC server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tensorblame import limits
+from tensorblame.errors import TensorblameError
+from tensorblame.server.services import AnalyzerService, WriterService
+from tensorblame.server.statuses import StatusInterceptor
+from tensorblame.store.database import Database
+from tensorblame.v1 import analyzer_pb2_grpc, writer_pb2_grpc
+
+SERVICES = ("tensorblame.v1.WriterService", "tensorblame.v1.AnalyzerService")
+
+# An open stream holds a thread, busy or not.
+_THREADS = 256
+_DRAIN_SECONDS = 10
+
+
+class Server:
+    """Serves from its construction until `stop`."""
+
+    def __init__(self, database: Database, listen: str) -> None:
+        self._server = grpc.server(
+            ThreadPoolExecutor(_THREADS),
+            interceptors=[StatusInterceptor()],
+            options=[
+                ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+                # Or a second server on this port would silently take half of the calls.
+                ("grpc.so_reuseport", 0),
+            ],
+        )
+        writer_pb2_grpc.add_WriterServiceServicer_to_server(WriterService(database), self._server)
+        analyzer_pb2_grpc.add_AnalyzerServiceServicer_to_server(
+            AnalyzerService(database), self._server
+        )
+        self._health = health.HealthServicer()
+        for service in SERVICES:
+            self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        try:
+            port = self._server.add_insecure_port(listen)
+        except RuntimeError:
+            raise TensorblameError(
+                f"Cannot listen on {listen}. Is it HOST:PORT, and is that port free?"
+            ) from None
+        self.address = (
+            listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
+        )
+        self._server.start()
+
+    def stop(self) -> None:
+        """Refuses new calls, and lets those in progress finish."""
+        self._health.enter_graceful_shutdown()
+        self._server.stop(_DRAIN_SECONDS).wait()

@@ -1,0 +1,37 @@
+"""The server that a client starts as its child process when no other is named.
+
+It reads a database URL from standard input, where `ps` cannot show a password, answers with one
+line of JSON, and serves until another line comes or the input closes. So it ends with its parent.
+"""
+
+import json
+import logging
+import sys
+import tempfile
+
+from tensorblame.errors import TensorblameError
+from tensorblame.server.app import Server
+from tensorblame.store.schema import open_database
+
+
+def main() -> None:
+    # The parent reports its own warnings.
+    logging.basicConfig(level=logging.ERROR)
+    # Only this user can enter the folder, and so reach the socket. A socket's path is limited to
+    # about 100 bytes, which the TMPDIR of a batch job can exceed.
+    parent = None if len(tempfile.gettempdir().encode()) < 60 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="tensorblame-", dir=parent) as folder:
+        try:
+            database = open_database(json.loads(sys.stdin.readline()))
+            server = Server(database, f"unix:{folder}/socket")
+        except TensorblameError as error:
+            print(json.dumps({"status": error.status, "message": str(error)}), flush=True)
+            return
+        print(json.dumps({"address": server.address}), flush=True)
+        sys.stdin.readline()
+        server.stop()
+        database.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The RPCs. Each unpacks a request and makes one call."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import grpc
+
+from tensorblame.analysis.annotate import annotate
+from tensorblame.analysis.runs import list_runs
+from tensorblame.analysis.source_text import get_source
+from tensorblame.analysis.sources import list_sources
+from tensorblame.ingest.append import append, position
+from tensorblame.store.database import Connection, Database
+from tensorblame.v1 import analyzer_pb2_grpc, writer_pb2, writer_pb2_grpc
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+class WriterService(writer_pb2_grpc.WriterServiceServicer):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def Write(
+        self, requests: Iterator[writer_pb2.WriteRequest], context: grpc.ServicerContext
+    ) -> Iterator[writer_pb2.WriteResponse]:
+        for request in requests:
+            is_new = append(self._database, request.batch)
+            yield writer_pb2.WriteResponse(sequence=request.batch.sequence, duplicate=not is_new)
+
+    def GetPosition(
+        self, request: writer_pb2.GetPositionRequest, context: grpc.ServicerContext
+    ) -> writer_pb2.GetPositionResponse:
+        sequence, cursor = position(self._database, request.run, request.writer_id)
+        return writer_pb2.GetPositionResponse(sequence=sequence, cursor=cursor)
+
+
+def _query(answer: Callable[[Connection, Request], Response]) -> Callable[..., Response]:
+    def method(self: "AnalyzerService", request: Request, _: grpc.ServicerContext) -> Response:
+        with self.database.reading() as connection:
+            return answer(connection, request)
+
+    return method
+
+
+class AnalyzerService(analyzer_pb2_grpc.AnalyzerServiceServicer):
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    ListRuns = _query(list_runs)
+    ListSources = _query(list_sources)
+    Annotate = _query(annotate)
+    GetSource = _query(get_source)
