@@ -1,0 +1,3 @@
+from tensorblame.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""A file to a command: it asks, then draws the answer."""

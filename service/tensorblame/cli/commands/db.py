@@ -1,0 +1,39 @@
+import contextlib
+
+import typer
+
+from tensorblame.cli import options
+from tensorblame.cli.output import out, plain
+from tensorblame.client.endpoint import named_server
+from tensorblame.errors import InvalidError
+from tensorblame.text import plural
+
+app = typer.Typer(help="Look after the database.", no_args_is_help=True)
+
+
+@app.command()
+def upgrade(db: options.Db = None, server: options.Server = None) -> None:
+    """Bring the schema to this release's version."""
+    from tensorblame.store import schema
+    from tensorblame.store.database import Database
+
+    with contextlib.closing(Database(_direct(db, server))) as database:
+        before = schema.upgrade(database)
+    change = "was already at" if before == schema.VERSION else "is now at"
+    out.print(plain(f"{database} {change} schema {schema.VERSION}."))
+
+
+@app.command()
+def rebuild(db: options.Db = None, server: options.Server = None) -> None:
+    """Drop the projections and replay them from the log. Safe beside running servers."""
+    from tensorblame.store import projections, schema
+
+    with contextlib.closing(schema.open_database(_direct(db, server))) as database:
+        replayed = projections.rebuild(database)
+    out.print(plain(f"Rebuilt {database} from {plural(replayed, 'batch')}."))
+
+
+def _direct(db: str | None, server: str | None) -> str | None:
+    if named_server(db, server):
+        raise InvalidError("This command works on a database, not through a server. Give --db URL.")
+    return db

@@ -1,0 +1,87 @@
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import progress as bars
+
+from tensorblame.cli import options
+from tensorblame.cli.output import err, notes, out, plain
+from tensorblame.cli.signals import stop_requests
+from tensorblame.client.endpoint import Endpoint
+from tensorblame.client.uploader import Uploader
+from tensorblame.text import plural
+
+if TYPE_CHECKING:
+    from tensorblame.tfdbg.v2.importer import Report
+
+_POLL_SECONDS = 0.5
+_LOG_SECONDS = 10
+
+
+def import_dump(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Holds tfdbg_events.* files.")],
+    run: Annotated[
+        str, typer.Option(metavar="NAME", help="Default: the folder's name and the dump's start.")
+    ] = "",
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep reading as the dump grows, until Ctrl-C.")
+    ] = False,
+    db: options.Db = None,
+    server: options.Server = None,
+) -> None:
+    """Import a tfdbg dump. Importing it again adds only what is new."""
+    with contextlib.closing(Endpoint(db, server)) as endpoint:
+        if follow:
+            with stop_requests() as stop:
+                err.print(plain(f"Following {folder}. Ctrl-C ends the import."))
+                report = import_until(stop.is_set, folder, run, endpoint)
+        else:
+            report = import_until(lambda: True, folder, run, endpoint)
+    draw(report)
+    if report.damage:
+        raise typer.Exit(1)
+
+
+def import_until(done: Callable[[], bool], folder: Path, run: str, endpoint: Endpoint) -> "Report":
+    from tensorblame.tfdbg.v2.importer import Importer
+
+    importer = Importer(folder, run, Uploader(endpoint))
+    with _progress() as progress:
+        while not done():
+            importer.catch_up(progress, growing=True)
+            time.sleep(_POLL_SECONDS)
+        return importer.finish(progress)
+
+
+def draw(report: "Report") -> None:
+    added = {"trace": report.traces, "node": report.nodes, "source file": report.source_files}
+    what = ", ".join(plural(number, noun) for noun, number in added.items() if number)
+    origin = "" if report.processes == 1 else f" from {report.processes} processes"
+    out.print(plain(f"Run {report.run}: added {what or 'nothing new'}{origin}."))
+    notes(report.notes)
+    notes(report.damage, "damage")
+    if report.damage:
+        err.print("All that was sound is stored.")
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and a line now and then in a log."""
+    if err.is_terminal:
+        columns = ("Importing", bars.BarColumn(), bars.DownloadColumn(), bars.TimeElapsedColumn())
+        with bars.Progress(*columns, console=err, transient=True) as bar:
+            task = bar.add_task("", total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    logged = time.monotonic()
+
+    def log(done: int, total: int) -> None:
+        nonlocal logged
+        if time.monotonic() - logged >= _LOG_SECONDS:
+            logged = time.monotonic()
+            err.print(f"Imported {done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
+
+    yield log

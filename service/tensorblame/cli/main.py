@@ -1,0 +1,46 @@
+"""The `tensorblame` command."""
+
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tensorblame.cli.commands import annotate, db, import_dump, runs, serve, source, sources
+from tensorblame.cli.output import err, plain
+from tensorblame.errors import TensorblameError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_RECORD, _ASK, _OPERATE = "Record", "Ask", "Operate"
+app.command("import", rich_help_panel=_RECORD)(import_dump.import_dump)
+app.command(rich_help_panel=_ASK)(runs.runs)
+app.command(rich_help_panel=_ASK)(sources.sources)
+app.command(rich_help_panel=_ASK)(annotate.annotate)
+app.command(rich_help_panel=_ASK)(source.source)
+app.command(rich_help_panel=_OPERATE)(serve.serve)
+app.add_typer(db.app, name="db", rich_help_panel=_OPERATE)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(metadata.version("tensorblame"))
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """git blame for tensors: what each source line did, and which line made the NaN."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="tensorblame")
+    except TensorblameError as error:
+        err.print(Text.assemble(("error: ", "bold red"), plain(" ".join(str(error).splitlines()))))
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Turns the formats of TensorFlow's debugger into events, without TensorFlow."""

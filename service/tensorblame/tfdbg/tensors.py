@@ -1,0 +1,72 @@
+"""TensorFlow's tensor message, as a NumPy array."""
+
+import math
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the 8-bit floats)
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorblame.tfdbg.v2.tensor_pb2 import Tensor
+
+# By TensorFlow's number: the type's name, and the list that holds its elements.
+_TYPES = {
+    1: ("float32", "floats"),
+    2: ("float64", "doubles"),
+    3: ("int32", "ints"),
+    4: ("uint8", "ints"),
+    5: ("int16", "ints"),
+    6: ("int8", "ints"),
+    7: ("string", "strings"),
+    8: ("complex64", "complex_floats"),
+    9: ("int64", "longs"),
+    10: ("bool", "bools"),
+    14: ("bfloat16", "halves"),
+    17: ("uint16", "ints"),
+    18: ("complex128", "complex_doubles"),
+    19: ("float16", "halves"),
+    22: ("uint32", "unsigned_ints"),
+    23: ("uint64", "unsigned_longs"),
+    24: ("float8_e5m2", "float8s"),
+    25: ("float8_e4m3fn", "float8s"),
+}
+# A few listed elements can stand for any number, so the shape alone must not size an allocation.
+_MOST_IMPLIED_BYTES = 1 << 28
+
+
+def dtype_name(number: int) -> str:
+    return _TYPES[number][0] if number in _TYPES else ""
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(dim.size for dim in tensor.shape.dims)
+
+
+def to_array(tensor: Tensor) -> NDArray[Any] | None:
+    """None for a type that has no array, such as a resource, and for a malformed message."""
+    if tensor.dtype not in _TYPES:
+        return None
+    name, field = _TYPES[tensor.dtype]
+    shape = shape_of(tensor)
+    count = math.prod(shape)
+    try:
+        if name == "string":
+            longest = max(map(len, tensor.strings), default=0)
+            fits = len(tensor.strings) == count and longest * count <= _MOST_IMPLIED_BYTES
+            return np.array(tensor.strings, np.bytes_).reshape(shape) if fits else None
+        if raw := tensor.content or tensor.float8s:
+            return np.frombuffer(raw, name).reshape(shape)
+        listed = _listed(getattr(tensor, field), np.dtype(name), field)
+        if len(listed) < count and count * listed.itemsize <= _MOST_IMPLIED_BYTES:
+            listed = np.pad(listed, (0, count - len(listed)), "edge" if len(listed) else "constant")
+        return listed.reshape(shape)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _listed(elements: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
+    if field == "halves":
+        return np.array(elements, np.uint16).view(dtype)
+    if dtype.kind == "c":
+        return np.array(elements, np.finfo(dtype).dtype).view(dtype)
+    return np.array(list(elements), dtype)

@@ -1,0 +1,1 @@
+"""Reads the dumps that `enable_dump_debug_info` writes."""

@@ -1,0 +1,144 @@
+"""Turns one process's files into batches, as far as they have been written."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from tensorblame import limits
+from tensorblame.client.draft import Draft, Event, gap
+from tensorblame.tfdbg.records import Chunk, RecordFile
+from tensorblame.tfdbg.v2 import ring
+from tensorblame.tfdbg.v2.eager import Eager
+from tensorblame.tfdbg.v2.file_set import KINDS, FileSet
+from tensorblame.tfdbg.v2.graph_traces import GraphTraces
+from tensorblame.tfdbg.v2.graphs import Graphs
+from tensorblame.tfdbg.v2.sources import Sources
+from tensorblame.v1 import events_pb2 as events
+
+# Enough traces to compress well, in little memory. Other events grow when they are parsed.
+_TRACE_CHUNK, _OTHER_CHUNK = 16 * limits.MIB, 4 * limits.MIB
+_DAMAGE_LISTED = 20
+
+# A draft, and the cursor that holds once it is stored.
+Piece = tuple[Draft, bytes]
+
+
+class Converter:
+    """The cursor holds the bytes read of each file, and the findings that are already stored.
+
+    All else that a conversion remembers comes back by reading up to the cursor again.
+    """
+
+    def __init__(self, file_set: FileSet, cursor: bytes = b"") -> None:
+        self.file_set = file_set
+        self.files = {kind: RecordFile(file_set.path(kind)) for kind in KINDS}
+        self._stored = json.loads(cursor or b'{"offsets": {}, "findings": []}')
+        self._replayed = False
+        self._drafts = [Draft()]
+        self._sources = Sources(self._emit)
+        self._graphs = Graphs(self._sources, self._emit)
+        self._eager = Eager(self._sources, self._graphs, self._emit)
+        self._traces = GraphTraces(self._graphs, self._emit)
+        self.damage: list[str] = []
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(file.offset for file in self.files.values())
+
+    def new_pieces(self) -> Iterator[Piece]:
+        """All that the files hold beyond what was converted before."""
+        sizes = self.file_set.sizes()
+        if not self._replayed:
+            self._replay(sizes)
+        for _ in self._read_to(sizes):
+            yield from self._take()
+
+    def conclude(self) -> tuple[list[str], list[Piece]]:
+        """What the user should know about the dump as a whole, and the pieces that store it."""
+        sizes = self.file_set.sizes()
+        missing = [
+            f"{self.file_set.path(kind).name} is missing from the dump."
+            for kind in KINDS
+            if kind not in sizes
+        ]
+        self.damage += missing
+        notes = [
+            f"{file.path}, byte {file.offset:,}: the last record is half written. "
+            "Import again once it is whole."
+            for kind, file in self.files.items()
+            if file.offset < sizes.get(kind, 0)
+        ]
+        # An op that is lost, or not yet flushed, would pass for one that the ring dropped.
+        is_whole = not self.damage and self.files["graphs"].offset == sizes["graphs"]
+        cut = (
+            ring.losses(self._sources, self._graphs, self._eager, self._traces) if is_whole else []
+        )
+        if is_whole and not (self._eager.count or self._traces.count):
+            notes.append(ring.NOTHING_RAN)
+
+        for kind, findings in ((events.GAP_KIND_DAMAGED, missing), (events.GAP_KIND_DROPPED, cut)):
+            for finding in findings:
+                if finding not in self._stored["findings"]:
+                    self._stored["findings"].append(finding)
+                    self._emit(gap(kind, finding))
+        return cut + notes, [] if self._drafts[0].is_empty else self._take()
+
+    def _replay(self, sizes: Mapping[str, int]) -> None:
+        offsets = self._stored["offsets"]
+        for _ in self._read_to({kind: min(offsets.get(kind, 0), sizes[kind]) for kind in sizes}):
+            self._drafts = [Draft()]
+        for kind, offset in offsets.items():
+            self.files[kind].offset = offset
+        self._replayed = True
+
+    def _read_to(self, ends: Mapping[str, int]) -> Iterator[None]:
+        """Converts a chunk at a time."""
+        for kind, file in self.files.items():
+            about = _TRACE_CHUNK if kind == "graph_execution_traces" else _OTHER_CHUNK
+            while chunk := file.read(ends.get(kind, 0), about):
+                self._convert(kind, chunk)
+                self._report(chunk)
+                del chunk
+                yield
+
+    def _convert(self, kind: str, chunk: Chunk) -> None:
+        match kind:
+            case "source_files":
+                self._sources.read_files(chunk)
+            case "stack_frames":
+                self._sources.read_frames(chunk)
+            case "graphs":
+                self._graphs.read(chunk)
+            case "execution":
+                traces, executions = self._eager.read(chunk)
+                self._drafts[-1].add_traces(traces)
+                self._drafts[-1].add_executions(executions)
+            case "graph_execution_traces":
+                traces = self._traces.read(chunk)
+                self._drafts[-1].add_traces(traces)
+
+    def _report(self, chunk: Chunk) -> None:
+        room = max(_DAMAGE_LISTED - len(self.damage), 0)
+        for damage in sorted(chunk.damage)[:room]:
+            self.damage.append(str(damage))
+            self._emit(gap(events.GAP_KIND_DAMAGED, str(damage)))
+        if (more := len(chunk.damage) - room) > 0:
+            rest = f"{chunk.path} has more damaged records."
+            self.damage += [] if rest in self.damage else [rest]
+            self._emit(gap(events.GAP_KIND_DAMAGED, rest, count=more))
+
+    def _emit(self, event: Event) -> None:
+        # Traces and gaps add up, so they stay in the last draft, which moves the cursor. The rest
+        # can be stored twice, by an import that was killed in between, and change nothing.
+        if self._drafts[-1].is_full and not isinstance(event, events.Gap):
+            self._drafts.append(Draft())
+        self._drafts[-1].add(event)
+
+    def _take(self) -> list[Piece]:
+        *earlier, last = self._drafts
+        pieces = [(draft, self._cursor()) for draft in earlier]
+        self._stored["offsets"] = {kind: file.offset for kind, file in self.files.items()}
+        self._drafts = [Draft()]
+        return [*pieces, (last, self._cursor())]
+
+    def _cursor(self) -> bytes:
+        return json.dumps(self._stored).encode()

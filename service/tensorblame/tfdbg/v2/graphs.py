@@ -1,0 +1,76 @@
+"""A dump's graphs, their ops, and its devices."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from tensorblame.client.draft import Event
+from tensorblame.ids import stable_id
+from tensorblame.text import storable
+from tensorblame.tfdbg.records import Chunk
+from tensorblame.tfdbg.v2 import dump_pb2 as dump
+from tensorblame.tfdbg.v2.file_set import parsed
+from tensorblame.tfdbg.v2.sources import Phase, Sources
+from tensorblame.v1 import events_pb2 as events
+
+
+def node_id(graph: str, op_name: str) -> int:
+    """Op names repeat across graphs."""
+    return stable_id(graph, op_name)
+
+
+class Graphs:
+    def __init__(self, sources: Sources, emit: Callable[[Event], None]) -> None:
+        self._sources, self._emit = sources, emit
+        self._phases: dict[str, set[Phase]] = defaultdict(set)
+        self._inner: dict[str, list[str]] = defaultdict(list)
+        self.devices: dict[int, str] = {}
+        self.frames_used: set[str] = set()
+
+    def read(self, chunk: Chunk) -> None:
+        for _, event in parsed(chunk):
+            match event.WhichOneof("what"):
+                case "graph_op":
+                    self._add_op(event.graph_op)
+                case "graph":
+                    self._add_graph(event.graph)
+                case "device":
+                    self.devices[event.device.id] = storable(event.device.name)
+
+    def is_training_step(self, graph: str) -> bool:
+        """True if the graph itself holds a forward and a backward pass."""
+        return {events.PHASE_FORWARD, events.PHASE_BACKWARD} <= self._phases.get(graph, set())
+
+    def trains(self, graph: str) -> bool:
+        """True if the graph is a training step, or one was built directly inside it."""
+        return any(map(self.is_training_step, (graph, *self._inner.get(graph, ()))))
+
+    def _add_graph(self, graph: dump.Graph) -> None:
+        outer_id = stable_id(graph.outer_id) if graph.outer_id else 0
+        self._inner[graph.outer_id].append(graph.id)
+        self._emit(
+            events.Graph(id=stable_id(graph.id), name=storable(graph.name), outer_id=outer_id)
+        )
+
+    def _add_op(self, op: dump.GraphOp) -> None:
+        stack_id, phase = self._sources.stack(op.stack)
+        if op.name.startswith(("gradient_tape/", "gradients/")):
+            phase = events.PHASE_BACKWARD
+        self._phases[op.graph_id].add(phase)
+        self.frames_used.update(op.stack.frame_ids)
+        inputs = []
+        for tensor in op.inputs:
+            name, _, slot = tensor.partition(":")
+            number = int(slot) if slot.isdecimal() and len(slot) < 10 else 0
+            inputs.append(events.TensorId(node_id=node_id(op.graph_id, name), slot=number))
+        self._emit(
+            events.Node(
+                id=node_id(op.graph_id, op.name),
+                name=storable(op.name or op.op_type) or "unknown",
+                op_type=storable(op.op_type),
+                graph_id=stable_id(op.graph_id),
+                stack_id=stack_id,
+                device=storable(op.device),
+                phase=phase,
+                inputs=inputs,
+            )
+        )

@@ -1,0 +1,124 @@
+"""Imports a folder of dumps into one run, and can be asked again as they grow."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tensorblame import limits
+from tensorblame.client.uploader import Uploader
+from tensorblame.errors import NotFoundError, TensorblameError
+from tensorblame.text import storable
+from tensorblame.tfdbg.v2.converter import Converter, Piece
+from tensorblame.tfdbg.v2.file_set import DEEPEST_FOLDER, FileSet, find_file_sets
+from tensorblame.v1 import events_pb2 as events
+
+# Called with the bytes read and the bytes on disk.
+Progress = Callable[[int, int], None]
+
+
+@dataclass
+class Report:
+    run: str
+    processes: int = 0
+    # What this import added.
+    traces: int = 0
+    nodes: int = 0
+    source_files: int = 0
+    notes: list[str] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Process:
+    converter: Converter
+    writer: events.WriterInfo
+    sequence: int
+
+
+class Importer:
+    def __init__(self, folder: Path, run: str, uploader: Uploader) -> None:
+        """With no `run`, the name is the folder's and the time at which the dump began."""
+        self._folder, self._uploader = folder.resolve(), uploader
+        self._processes: dict[FileSet, _Process] = {}
+        self._report = Report(run)
+
+    def catch_up(self, progress: Progress, growing: bool = False) -> bool:
+        """Stores all that is new. True if there was anything."""
+        try:
+            self._discover(growing)
+            total = sum(sum(file_set.sizes().values()) for file_set in self._processes)
+            before = self._bytes_read()
+            for process in self._processes.values():
+                pieces = process.converter.new_pieces()
+                self._send(process, pieces, lambda: progress(self._bytes_read(), total))
+        except OSError as error:
+            raise TensorblameError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        return self._bytes_read() > before
+
+    def finish(self, progress: Progress) -> Report:
+        self.catch_up(progress)
+        if not self._processes:
+            raise NotFoundError(why_no_dump(self._folder))
+        for process in self._processes.values():
+            notes, pieces = process.converter.conclude()
+            self._send(process, pieces, lambda: None)
+            self._report.notes += [note for note in notes if note not in self._report.notes]
+            self._report.damage += process.converter.damage
+        self._report.processes = len(self._processes)
+        return self._report
+
+    def _bytes_read(self) -> int:
+        return sum(process.converter.bytes_read for process in self._processes.values())
+
+    def _discover(self, growing: bool) -> None:
+        file_sets = find_file_sets(self._folder)
+        if file_sets and not self._report.run:
+            started = time.gmtime(min(file_set.started for file_set in file_sets))
+            name = storable(self._folder.name)[: limits.RUN_NAME_CHARS - 20]
+            self._report.run = f"{name}-{time.strftime('%Y%m%d-%H%M%S', started)}"
+        for file_set in file_sets:
+            # A writer's id comes from its metadata, which a new process may be about to write.
+            if file_set in self._processes or (growing and file_set.metadata() is None):
+                continue
+            writer = file_set.writer(self._folder, rank=len(self._processes))
+            if all(writer.id != other.writer.id for other in self._processes.values()):
+                position = self._uploader.position(self._report.run, writer.id)
+                converter = Converter(file_set, position.cursor)
+                self._processes[file_set] = _Process(converter, writer, position.sequence)
+
+    def _send(self, process: _Process, pieces: Iterable[Piece], sent: Callable[[], None]) -> None:
+        """Converts the next batch while the server stores the last."""
+        with ThreadPoolExecutor(1) as sender:
+            sending: Future[None] | None = None
+            for draft, cursor in pieces:
+                process.sequence += 1
+                batch = draft.finish(self._report.run, process.writer, process.sequence)
+                # A dump has no end mark, and an importer that stops has not gone silent.
+                batch.cursor, batch.finished = cursor, True
+                if sending:
+                    sending.result()
+                sending = sender.submit(self._uploader.send, batch)
+                self._report.traces += batch.trace_columns.count
+                self._report.nodes += len(batch.nodes)
+                self._report.source_files += len(batch.source_files)
+                sent()
+            if sending:
+                sending.result()
+
+
+def why_no_dump(folder: Path) -> str:
+    how = "tf.debugging.experimental.enable_dump_debug_info(folder, ...) writes one."
+    if not folder.exists():
+        return f"{folder} does not exist."
+    if not folder.is_dir():
+        return f"{folder} is a file. Name the folder that holds the tfdbg_events.* files."
+    if not any(folder.iterdir()):
+        return f"{folder} is empty, so it holds no tfdbg dump. {how}"
+    if any(folder.glob("events.out.tfevents.*")) or any(folder.glob("*/events.out.tfevents.*")):
+        return f"{folder} holds TensorBoard summaries, but no tfdbg dump. {how}"
+    return (
+        f"{folder} holds no tfdbg dump: there is no tfdbg_events.* file in it, or within "
+        f"{DEEPEST_FOLDER} folders below it. {how}"
+    )
