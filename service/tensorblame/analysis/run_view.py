@@ -9,6 +9,7 @@ from tensorblame.analysis.suggest import nearest
 from tensorblame.errors import NotFoundError
 from tensorblame.store import reads
 from tensorblame.store.database import Connection
+from tensorblame.v1 import events_pb2 as events
 
 NO_RUNS = "No run is stored yet. Record one with `tensorblame import DIR`."
 
@@ -17,6 +18,7 @@ class RunView:
     def __init__(self, connection: Connection, run: reads.Run) -> None:
         self.connection = connection
         self.id, self.name, self.created_us = run
+        self._own_frames: dict[int, reads.Stack | None] = {}
 
     @classmethod
     def named(cls, connection: Connection, name: str) -> "RunView":
@@ -48,6 +50,15 @@ class RunView:
         return {node.id: node for node in reads.nodes(self.connection, self.id)}
 
     @cached_property
+    def details(self) -> dict[int, events.Node]:
+        """Each node's edges and attributes, by its id."""
+        return reads.node_details(self.connection, self.id)
+
+    @cached_property
+    def graph_names(self) -> dict[int, str]:
+        return reads.graph_names(self.connection, self.id)
+
+    @cached_property
     def nodes_by_stack(self) -> dict[int, list[reads.Node]]:
         grouped = defaultdict(list)
         for node in self.nodes.values():
@@ -74,3 +85,18 @@ class RunView:
                 return
             yield frame
             stack_id = frame.caller_id
+
+    def own_frame(self, stack_id: int) -> reads.Stack | None:
+        """The innermost frame in user code, or else the innermost."""
+        if stack_id not in self._own_frames:
+            users = (frame for frame in self.frames(stack_id) if frame.file_id in self._user_files)
+            self._own_frames[stack_id] = next(users, self._stacks.get(stack_id))
+        return self._own_frames[stack_id]
+
+    def path_of(self, frame: reads.Stack | None) -> str:
+        """Empty if it is unknown."""
+        return self.files[frame.file_id].path if frame and frame.file_id is not None else ""
+
+    @cached_property
+    def _user_files(self) -> set[int]:
+        return {file.id for file in self.files.values() if not file.is_library}

@@ -7,20 +7,53 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from tensorblame.cli.commands import annotate, db, import_dump, runs, serve, source, sources
+from tensorblame.cli.commands import (
+    annotate,
+    db,
+    import_dump,
+    node,
+    nodes,
+    profile,
+    runs,
+    serve,
+    source,
+    sources,
+    step,
+    tensor,
+    tensors,
+    trees,
+)
 from tensorblame.cli.output import err, plain
 from tensorblame.errors import TensorblameError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_RECORD, _ASK, _OPERATE = "Record", "Ask", "Operate"
+_RECORD, _ASK, _INSPECT, _OPERATE = "Record", "Ask", "Inspect", "Operate"
 app.command("import", rich_help_panel=_RECORD)(import_dump.import_dump)
 app.command(rich_help_panel=_ASK)(runs.runs)
 app.command(rich_help_panel=_ASK)(sources.sources)
 app.command(rich_help_panel=_ASK)(annotate.annotate)
 app.command(rich_help_panel=_ASK)(source.source)
+app.command(rich_help_panel=_INSPECT)(nodes.nodes)
+app.command(rich_help_panel=_INSPECT)(node.node)
+app.command(rich_help_panel=_INSPECT)(trees.inputs)
+app.command(rich_help_panel=_INSPECT)(trees.outputs)
+app.command(rich_help_panel=_INSPECT)(tensors.tensors)
+app.command(rich_help_panel=_INSPECT)(tensor.tensor)
+app.command(rich_help_panel=_INSPECT)(step.step)
+app.command(rich_help_panel=_INSPECT)(profile.profile)
 app.command(rich_help_panel=_OPERATE)(serve.serve)
 app.add_typer(db.app, name="db", rich_help_panel=_OPERATE)
+
+# tfdbg's short names.
+app.command("ls", hidden=True)(sources.sources)
+app.command("ps", hidden=True)(annotate.annotate)
+app.command("ni", hidden=True)(node.node)
+app.command("li", hidden=True)(trees.inputs)
+app.command("lo", hidden=True)(trees.outputs)
+app.command("lt", hidden=True)(tensors.tensors)
+app.command("pt", hidden=True)(tensor.tensor)
+app.command("lp", hidden=True)(profile.profile)
 
 
 def _print_version(wanted: bool) -> None:

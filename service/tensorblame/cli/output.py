@@ -48,18 +48,30 @@ def notes(sentences: Iterable[str], label: str = "note") -> None:
 def table(headings: Sequence[str], rows: Iterable[Sequence[Text]]) -> None:
     """A line to a row, never wrapped or cut, so that a path can be copied and a row can be grepped.
 
-    A heading that starts with ">" is aligned right.
+    A heading that starts with ">" is aligned right. One that ends with "?" is left out if all its
+    cells are empty.
     """
-    lines = [[Text(heading.lstrip(">"), "bold") for heading in headings], *rows]
-    if len(lines) == 1:
+    if not (body := list(rows)):
         return
-    widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
-    for cells in lines:
-        line = Text()
-        for heading, width, cell in zip(headings, widths, cells, strict=True):
-            padding = " " * (width - cell.cell_len)
-            line.append(
-                Text.assemble(*((padding, cell) if heading[:1] == ">" else (cell, padding)), "  ")
-            )
-        line.rstrip()
-        out.print(line)
+    columns = [
+        _aligned([Text(heading.strip(">?"), "bold"), *cells], right=heading.startswith(">"))
+        for heading, cells in zip(headings, zip(*body, strict=True), strict=True)
+        if any(cells) or not heading.endswith("?")
+    ]
+    lines(Text("  ").join(cells) for cells in zip(*columns, strict=True))
+
+
+def lines(texts: Iterable[Text]) -> None:
+    for text in texts:
+        text.rstrip()
+        if out.is_terminal:
+            out.print(text)
+        else:  # Many times quicker, and a pipe can take many rows.
+            out.file.write(f"{text.plain}\n")
+    out.file.flush()
+
+
+def _aligned(cells: list[Text], right: bool) -> list[Text]:
+    width = max(cell.cell_len for cell in cells)
+    padded = ((" " * (width - cell.cell_len), cell) for cell in cells)
+    return [Text.assemble(*(pair if right else pair[::-1])) for pair in padded]

@@ -1,17 +1,9 @@
 """The analyst's side. Each method returns the reply of its RPC, with all pages joined."""
 
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
-
-from google.protobuf.message import Message
-
-from tensorblame import limits
+from tensorblame.client.base import file_query
 from tensorblame.client.endpoint import Endpoint
-from tensorblame.text import encodable
+from tensorblame.client.inspection import InspectingClient
 from tensorblame.v1 import analyzer_pb2 as api
-from tensorblame.v1 import analyzer_pb2_grpc
-
-Reply = TypeVar("Reply", bound=Message)
 
 
 def connect(server: str | None = None, *, db: str | None = None) -> "Client":
@@ -22,12 +14,8 @@ def connect(server: str | None = None, *, db: str | None = None) -> "Client":
     return Client(Endpoint(db, server))
 
 
-class Client:
+class Client(InspectingClient):
     """Made by `connect`. An empty `run` means the newest; analyzer.proto explains the rest."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._stub = analyzer_pb2_grpc.AnalyzerServiceStub(endpoint.channel)
 
     def runs(self) -> api.ListRunsResponse:
         """The stored runs, newest first."""
@@ -54,7 +42,7 @@ class Client:
         """A file's lines, each with the nodes or traced tensors that it made."""
         request = api.AnnotateRequest(
             run=run,
-            file=_file(file, host, digest),
+            file=file_query(file, host, digest),
             tensors=tensors,
             stack_top=stack_top,
             min_line=min_line,
@@ -75,33 +63,6 @@ class Client:
     ) -> api.GetSourceResponse:
         """A file's text as it was when the run read it."""
         request = api.GetSourceRequest(
-            run=run, file=_file(file, host, digest), min_line=min_line, max_line=max_line
+            run=run, file=file_query(file, host, digest), min_line=min_line, max_line=max_line
         )
         return self._all_pages(self._stub.GetSource, request, "lines")
-
-    def close(self) -> None:
-        self._endpoint.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _all_pages(self, method: Callable[[Any], Reply], request: Any, rows: str) -> Reply:
-        request.page_size = limits.PAGE_ROWS
-        with self._endpoint.calling():
-            whole = method(request)
-            page: Any = whole
-            while page.next_page_token:
-                request.page_token = page.next_page_token
-                if hasattr(request, "run"):
-                    request.run = page.run  # The newest run may be another by now.
-                page = method(request)
-                getattr(whole, rows).extend(getattr(page, rows))
-        whole.ClearField("next_page_token")
-        return whole
-
-
-def _file(path: str, host: str, digest: str) -> api.FileQuery:
-    return api.FileQuery(path=encodable(str(path)), host=host, digest=digest)

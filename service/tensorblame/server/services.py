@@ -6,9 +6,15 @@ from typing import TypeVar
 import grpc
 
 from tensorblame.analysis.annotate import annotate
+from tensorblame.analysis.nodes import get_node, list_nodes
+from tensorblame.analysis.profile import annotate_profile, list_profile
 from tensorblame.analysis.runs import list_runs
 from tensorblame.analysis.source_text import get_source
 from tensorblame.analysis.sources import list_sources
+from tensorblame.analysis.stepping import walk_step
+from tensorblame.analysis.tensor import get_tensor, list_traces
+from tensorblame.analysis.tensors import list_tensors
+from tensorblame.analysis.trees import walk_graph
 from tensorblame.ingest.append import append, position
 from tensorblame.store.database import Connection, Database
 from tensorblame.v1 import analyzer_pb2_grpc, writer_pb2, writer_pb2_grpc
@@ -51,3 +57,12 @@ class AnalyzerService(analyzer_pb2_grpc.AnalyzerServiceServicer):
     ListSources = _query(list_sources)
     Annotate = _query(annotate)
     GetSource = _query(get_source)
+    ListNodes = _query(list_nodes)
+    GetNode = _query(get_node)
+    WalkGraph = _query(walk_graph)
+    ListTensors = _query(list_tensors)
+    ListTraces = _query(list_traces)
+    GetTensor = _query(get_tensor)
+    WalkStep = _query(walk_step)
+    ListProfile = _query(list_profile)
+    AnnotateProfile = _query(annotate_profile)

@@ -71,6 +71,15 @@ class TensorTotal(NamedTuple):
     first_us: int
 
 
+class NodeTime(NamedTuple):
+    node_id: int
+    # The executions that were timed.
+    executions: int
+    op_ns: int
+    exec_ns: int
+    first_us: int
+
+
 class Gap(NamedTuple):
     writer_id: int
     kind: events.GapKind.ValueType
@@ -144,6 +153,29 @@ def stacks(connection: Connection, run_id: int) -> dict[int, Stack]:
 
 def nodes(connection: Connection, run_id: int) -> list[Node]:
     return records(connection, Node, select_fields(Node, tables.nodes, run_id))
+
+
+def node_details(connection: Connection, run_id: int) -> dict[int, events.Node]:
+    """By id, the fields of each node that have no column: its edges and attributes."""
+    query = sa.select(*tables.nodes.c["id", "details"]).filter_by(run_id=run_id)
+    return {node_id: events.Node.FromString(data) for node_id, data in connection.execute(query)}
+
+
+def graph_names(connection: Connection, run_id: int) -> dict[int, str]:
+    query = sa.select(*tables.graphs.c["id", "name"]).filter_by(run_id=run_id)
+    return {row.id: row.name for row in connection.execute(query)}
+
+
+def node_times(connection: Connection, run_id: int, writer_ids: Iterable[int]) -> list[NodeTime]:
+    """The nodes that were timed, summed over the given writers."""
+    node = tables.node_totals.c
+    sums = map(total, node["profiled", "op_ns", "exec_ns"])
+    query = (
+        sa.select(node.node_id, *sums, sa.func.min(node.first_us))
+        .where(node.run_id == run_id, node.writer_id.in_(writer_ids), node.profiled > 0)
+        .group_by(node.node_id)
+    )
+    return records(connection, NodeTime, query)
 
 
 def tensor_totals(

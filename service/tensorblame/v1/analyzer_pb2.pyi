@@ -19,6 +19,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import tensorblame.v1.profile_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -390,6 +391,73 @@ class AnnotatedLine(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["inf_traces", b"inf_traces", "measured_traces", b"measured_traces", "more_names", b"more_names", "names", b"names", "nan_traces", b"nan_traces", "nodes", b"nodes", "non_finite_traces", b"non_finite_traces", "number", b"number", "text", b"text", "traces", b"traces"]) -> None: ...
 
 global___AnnotatedLine = AnnotatedLine
+
+@typing.final
+class AnnotateProfileRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    FILTER_FIELD_NUMBER: builtins.int
+    MIN_LINE_FIELD_NUMBER: builtins.int
+    MAX_LINE_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    min_line: builtins.int
+    max_line: builtins.int
+    page_size: builtins.int
+    page_token: builtins.str
+    @property
+    def file(self) -> global___FileQuery: ...
+    @property
+    def filter(self) -> tensorblame.v1.profile_pb2.ProfileFilter: ...
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        file: global___FileQuery | None = ...,
+        filter: tensorblame.v1.profile_pb2.ProfileFilter | None = ...,
+        min_line: builtins.int = ...,
+        max_line: builtins.int = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "filter", b"filter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "filter", b"filter", "max_line", b"max_line", "min_line", b"min_line", "page_size", b"page_size", "page_token", b"page_token", "run", b"run"]) -> None: ...
+
+global___AnnotateProfileRequest = AnnotateProfileRequest
+
+@typing.final
+class AnnotateProfileResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    LINES_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    path: builtins.str
+    next_page_token: builtins.str
+    @property
+    def lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tensorblame.v1.profile_pb2.ProfiledLine]:
+        """Every line in range. For a file with no text, only the lines that took time."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        path: builtins.str = ...,
+        lines: collections.abc.Iterable[tensorblame.v1.profile_pb2.ProfiledLine] | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lines", b"lines", "next_page_token", b"next_page_token", "notes", b"notes", "path", b"path", "run", b"run"]) -> None: ...
+
+global___AnnotateProfileResponse = AnnotateProfileResponse
 
 @typing.final
 class GetSourceRequest(google.protobuf.message.Message):

@@ -4,6 +4,10 @@ import grpc
 import warnings
 
 from tensorblame.v1 import analyzer_pb2 as tensorblame_dot_v1_dot_analyzer__pb2
+from tensorblame.v1 import graph_pb2 as tensorblame_dot_v1_dot_graph__pb2
+from tensorblame.v1 import profile_pb2 as tensorblame_dot_v1_dot_profile__pb2
+from tensorblame.v1 import stepping_pb2 as tensorblame_dot_v1_dot_stepping__pb2
+from tensorblame.v1 import tensors_pb2 as tensorblame_dot_v1_dot_tensors__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -54,6 +58,51 @@ class AnalyzerServiceStub(object):
                 request_serializer=tensorblame_dot_v1_dot_analyzer__pb2.GetSourceRequest.SerializeToString,
                 response_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.GetSourceResponse.FromString,
                 _registered_method=True)
+        self.ListNodes = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/ListNodes',
+                request_serializer=tensorblame_dot_v1_dot_graph__pb2.ListNodesRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_graph__pb2.ListNodesResponse.FromString,
+                _registered_method=True)
+        self.GetNode = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/GetNode',
+                request_serializer=tensorblame_dot_v1_dot_graph__pb2.GetNodeRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_graph__pb2.GetNodeResponse.FromString,
+                _registered_method=True)
+        self.WalkGraph = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/WalkGraph',
+                request_serializer=tensorblame_dot_v1_dot_graph__pb2.WalkGraphRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_graph__pb2.WalkGraphResponse.FromString,
+                _registered_method=True)
+        self.ListTensors = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/ListTensors',
+                request_serializer=tensorblame_dot_v1_dot_tensors__pb2.ListTensorsRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_tensors__pb2.ListTensorsResponse.FromString,
+                _registered_method=True)
+        self.ListTraces = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/ListTraces',
+                request_serializer=tensorblame_dot_v1_dot_tensors__pb2.ListTracesRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_tensors__pb2.ListTracesResponse.FromString,
+                _registered_method=True)
+        self.GetTensor = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/GetTensor',
+                request_serializer=tensorblame_dot_v1_dot_tensors__pb2.GetTensorRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_tensors__pb2.GetTensorResponse.FromString,
+                _registered_method=True)
+        self.WalkStep = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/WalkStep',
+                request_serializer=tensorblame_dot_v1_dot_stepping__pb2.WalkStepRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_stepping__pb2.WalkStepResponse.FromString,
+                _registered_method=True)
+        self.ListProfile = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/ListProfile',
+                request_serializer=tensorblame_dot_v1_dot_profile__pb2.ListProfileRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_profile__pb2.ListProfileResponse.FromString,
+                _registered_method=True)
+        self.AnnotateProfile = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/AnnotateProfile',
+                request_serializer=tensorblame_dot_v1_dot_analyzer__pb2.AnnotateProfileRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.AnnotateProfileResponse.FromString,
+                _registered_method=True)
 
 
 class AnalyzerServiceServicer(object):
@@ -87,6 +136,69 @@ class AnalyzerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListNodes(self, request, context):
+        """A run's nodes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetNode(self, request, context):
+        """One node: its edges, its attributes and the stack that made it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WalkGraph(self, request, context):
+        """The tree of a node's inputs, or of its recipients.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTensors(self, request, context):
+        """The tensors that were traced.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTraces(self, request, context):
+        """One tensor's history.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTensor(self, request, context):
+        """One trace, and its value if that is stored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WalkStep(self, request, context):
+        """The next ops of a recorded step, or those before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListProfile(self, request, context):
+        """The time that each node took.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AnnotateProfile(self, request, context):
+        """A file's lines, each with the time that its nodes took.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AnalyzerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +221,51 @@ def add_AnalyzerServiceServicer_to_server(servicer, server):
                     servicer.GetSource,
                     request_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.GetSourceRequest.FromString,
                     response_serializer=tensorblame_dot_v1_dot_analyzer__pb2.GetSourceResponse.SerializeToString,
+            ),
+            'ListNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNodes,
+                    request_deserializer=tensorblame_dot_v1_dot_graph__pb2.ListNodesRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_graph__pb2.ListNodesResponse.SerializeToString,
+            ),
+            'GetNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetNode,
+                    request_deserializer=tensorblame_dot_v1_dot_graph__pb2.GetNodeRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_graph__pb2.GetNodeResponse.SerializeToString,
+            ),
+            'WalkGraph': grpc.unary_unary_rpc_method_handler(
+                    servicer.WalkGraph,
+                    request_deserializer=tensorblame_dot_v1_dot_graph__pb2.WalkGraphRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_graph__pb2.WalkGraphResponse.SerializeToString,
+            ),
+            'ListTensors': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTensors,
+                    request_deserializer=tensorblame_dot_v1_dot_tensors__pb2.ListTensorsRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_tensors__pb2.ListTensorsResponse.SerializeToString,
+            ),
+            'ListTraces': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTraces,
+                    request_deserializer=tensorblame_dot_v1_dot_tensors__pb2.ListTracesRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_tensors__pb2.ListTracesResponse.SerializeToString,
+            ),
+            'GetTensor': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTensor,
+                    request_deserializer=tensorblame_dot_v1_dot_tensors__pb2.GetTensorRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_tensors__pb2.GetTensorResponse.SerializeToString,
+            ),
+            'WalkStep': grpc.unary_unary_rpc_method_handler(
+                    servicer.WalkStep,
+                    request_deserializer=tensorblame_dot_v1_dot_stepping__pb2.WalkStepRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_stepping__pb2.WalkStepResponse.SerializeToString,
+            ),
+            'ListProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListProfile,
+                    request_deserializer=tensorblame_dot_v1_dot_profile__pb2.ListProfileRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_profile__pb2.ListProfileResponse.SerializeToString,
+            ),
+            'AnnotateProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.AnnotateProfile,
+                    request_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.AnnotateProfileRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_analyzer__pb2.AnnotateProfileResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -219,6 +376,249 @@ class AnalyzerService(object):
             '/tensorblame.v1.AnalyzerService/GetSource',
             tensorblame_dot_v1_dot_analyzer__pb2.GetSourceRequest.SerializeToString,
             tensorblame_dot_v1_dot_analyzer__pb2.GetSourceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/ListNodes',
+            tensorblame_dot_v1_dot_graph__pb2.ListNodesRequest.SerializeToString,
+            tensorblame_dot_v1_dot_graph__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/GetNode',
+            tensorblame_dot_v1_dot_graph__pb2.GetNodeRequest.SerializeToString,
+            tensorblame_dot_v1_dot_graph__pb2.GetNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WalkGraph(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/WalkGraph',
+            tensorblame_dot_v1_dot_graph__pb2.WalkGraphRequest.SerializeToString,
+            tensorblame_dot_v1_dot_graph__pb2.WalkGraphResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTensors(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/ListTensors',
+            tensorblame_dot_v1_dot_tensors__pb2.ListTensorsRequest.SerializeToString,
+            tensorblame_dot_v1_dot_tensors__pb2.ListTensorsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTraces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/ListTraces',
+            tensorblame_dot_v1_dot_tensors__pb2.ListTracesRequest.SerializeToString,
+            tensorblame_dot_v1_dot_tensors__pb2.ListTracesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTensor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/GetTensor',
+            tensorblame_dot_v1_dot_tensors__pb2.GetTensorRequest.SerializeToString,
+            tensorblame_dot_v1_dot_tensors__pb2.GetTensorResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WalkStep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/WalkStep',
+            tensorblame_dot_v1_dot_stepping__pb2.WalkStepRequest.SerializeToString,
+            tensorblame_dot_v1_dot_stepping__pb2.WalkStepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/ListProfile',
+            tensorblame_dot_v1_dot_profile__pb2.ListProfileRequest.SerializeToString,
+            tensorblame_dot_v1_dot_profile__pb2.ListProfileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnnotateProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/AnnotateProfile',
+            tensorblame_dot_v1_dot_analyzer__pb2.AnnotateProfileRequest.SerializeToString,
+            tensorblame_dot_v1_dot_analyzer__pb2.AnnotateProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -19,6 +19,10 @@ import collections.abc
 import grpc
 import grpc.aio
 import tensorblame.v1.analyzer_pb2
+import tensorblame.v1.graph_pb2
+import tensorblame.v1.profile_pb2
+import tensorblame.v1.stepping_pb2
+import tensorblame.v1.tensors_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -54,6 +58,60 @@ class AnalyzerServiceStub:
     ]
     """A file's text."""
 
+    ListNodes: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.graph_pb2.ListNodesRequest,
+        tensorblame.v1.graph_pb2.ListNodesResponse,
+    ]
+    """A run's nodes."""
+
+    GetNode: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.graph_pb2.GetNodeRequest,
+        tensorblame.v1.graph_pb2.GetNodeResponse,
+    ]
+    """One node: its edges, its attributes and the stack that made it."""
+
+    WalkGraph: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.graph_pb2.WalkGraphRequest,
+        tensorblame.v1.graph_pb2.WalkGraphResponse,
+    ]
+    """The tree of a node's inputs, or of its recipients."""
+
+    ListTensors: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.tensors_pb2.ListTensorsRequest,
+        tensorblame.v1.tensors_pb2.ListTensorsResponse,
+    ]
+    """The tensors that were traced."""
+
+    ListTraces: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.tensors_pb2.ListTracesRequest,
+        tensorblame.v1.tensors_pb2.ListTracesResponse,
+    ]
+    """One tensor's history."""
+
+    GetTensor: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.tensors_pb2.GetTensorRequest,
+        tensorblame.v1.tensors_pb2.GetTensorResponse,
+    ]
+    """One trace, and its value if that is stored."""
+
+    WalkStep: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.stepping_pb2.WalkStepRequest,
+        tensorblame.v1.stepping_pb2.WalkStepResponse,
+    ]
+    """The next ops of a recorded step, or those before."""
+
+    ListProfile: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.profile_pb2.ListProfileRequest,
+        tensorblame.v1.profile_pb2.ListProfileResponse,
+    ]
+    """The time that each node took."""
+
+    AnnotateProfile: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.analyzer_pb2.AnnotateProfileRequest,
+        tensorblame.v1.analyzer_pb2.AnnotateProfileResponse,
+    ]
+    """A file's lines, each with the time that its nodes took."""
+
 class AnalyzerServiceAsyncStub:
     ListRuns: grpc.aio.UnaryUnaryMultiCallable[
         tensorblame.v1.analyzer_pb2.ListRunsRequest,
@@ -78,6 +136,60 @@ class AnalyzerServiceAsyncStub:
         tensorblame.v1.analyzer_pb2.GetSourceResponse,
     ]
     """A file's text."""
+
+    ListNodes: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.graph_pb2.ListNodesRequest,
+        tensorblame.v1.graph_pb2.ListNodesResponse,
+    ]
+    """A run's nodes."""
+
+    GetNode: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.graph_pb2.GetNodeRequest,
+        tensorblame.v1.graph_pb2.GetNodeResponse,
+    ]
+    """One node: its edges, its attributes and the stack that made it."""
+
+    WalkGraph: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.graph_pb2.WalkGraphRequest,
+        tensorblame.v1.graph_pb2.WalkGraphResponse,
+    ]
+    """The tree of a node's inputs, or of its recipients."""
+
+    ListTensors: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.tensors_pb2.ListTensorsRequest,
+        tensorblame.v1.tensors_pb2.ListTensorsResponse,
+    ]
+    """The tensors that were traced."""
+
+    ListTraces: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.tensors_pb2.ListTracesRequest,
+        tensorblame.v1.tensors_pb2.ListTracesResponse,
+    ]
+    """One tensor's history."""
+
+    GetTensor: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.tensors_pb2.GetTensorRequest,
+        tensorblame.v1.tensors_pb2.GetTensorResponse,
+    ]
+    """One trace, and its value if that is stored."""
+
+    WalkStep: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.stepping_pb2.WalkStepRequest,
+        tensorblame.v1.stepping_pb2.WalkStepResponse,
+    ]
+    """The next ops of a recorded step, or those before."""
+
+    ListProfile: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.profile_pb2.ListProfileRequest,
+        tensorblame.v1.profile_pb2.ListProfileResponse,
+    ]
+    """The time that each node took."""
+
+    AnnotateProfile: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.analyzer_pb2.AnnotateProfileRequest,
+        tensorblame.v1.analyzer_pb2.AnnotateProfileResponse,
+    ]
+    """A file's lines, each with the time that its nodes took."""
 
 class AnalyzerServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -111,5 +223,77 @@ class AnalyzerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorblame.v1.analyzer_pb2.GetSourceResponse, collections.abc.Awaitable[tensorblame.v1.analyzer_pb2.GetSourceResponse]]:
         """A file's text."""
+
+    @abc.abstractmethod
+    def ListNodes(
+        self,
+        request: tensorblame.v1.graph_pb2.ListNodesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.graph_pb2.ListNodesResponse, collections.abc.Awaitable[tensorblame.v1.graph_pb2.ListNodesResponse]]:
+        """A run's nodes."""
+
+    @abc.abstractmethod
+    def GetNode(
+        self,
+        request: tensorblame.v1.graph_pb2.GetNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.graph_pb2.GetNodeResponse, collections.abc.Awaitable[tensorblame.v1.graph_pb2.GetNodeResponse]]:
+        """One node: its edges, its attributes and the stack that made it."""
+
+    @abc.abstractmethod
+    def WalkGraph(
+        self,
+        request: tensorblame.v1.graph_pb2.WalkGraphRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.graph_pb2.WalkGraphResponse, collections.abc.Awaitable[tensorblame.v1.graph_pb2.WalkGraphResponse]]:
+        """The tree of a node's inputs, or of its recipients."""
+
+    @abc.abstractmethod
+    def ListTensors(
+        self,
+        request: tensorblame.v1.tensors_pb2.ListTensorsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.tensors_pb2.ListTensorsResponse, collections.abc.Awaitable[tensorblame.v1.tensors_pb2.ListTensorsResponse]]:
+        """The tensors that were traced."""
+
+    @abc.abstractmethod
+    def ListTraces(
+        self,
+        request: tensorblame.v1.tensors_pb2.ListTracesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.tensors_pb2.ListTracesResponse, collections.abc.Awaitable[tensorblame.v1.tensors_pb2.ListTracesResponse]]:
+        """One tensor's history."""
+
+    @abc.abstractmethod
+    def GetTensor(
+        self,
+        request: tensorblame.v1.tensors_pb2.GetTensorRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.tensors_pb2.GetTensorResponse, collections.abc.Awaitable[tensorblame.v1.tensors_pb2.GetTensorResponse]]:
+        """One trace, and its value if that is stored."""
+
+    @abc.abstractmethod
+    def WalkStep(
+        self,
+        request: tensorblame.v1.stepping_pb2.WalkStepRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.stepping_pb2.WalkStepResponse, collections.abc.Awaitable[tensorblame.v1.stepping_pb2.WalkStepResponse]]:
+        """The next ops of a recorded step, or those before."""
+
+    @abc.abstractmethod
+    def ListProfile(
+        self,
+        request: tensorblame.v1.profile_pb2.ListProfileRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.profile_pb2.ListProfileResponse, collections.abc.Awaitable[tensorblame.v1.profile_pb2.ListProfileResponse]]:
+        """The time that each node took."""
+
+    @abc.abstractmethod
+    def AnnotateProfile(
+        self,
+        request: tensorblame.v1.analyzer_pb2.AnnotateProfileRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.analyzer_pb2.AnnotateProfileResponse, collections.abc.Awaitable[tensorblame.v1.analyzer_pb2.AnnotateProfileResponse]]:
+        """A file's lines, each with the time that its nodes took."""
 
 def add_AnalyzerServiceServicer_to_server(servicer: AnalyzerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

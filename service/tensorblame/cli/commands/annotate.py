@@ -1,17 +1,16 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
 
-from tensorblame.cli import options
-from tensorblame.cli.highlight import highlighted
-from tensorblame.cli.output import BAD, NAME, count, out, plain, show, table
+from tensorblame.cli import line_costs, options
+from tensorblame.cli.listing import listing
+from tensorblame.cli.output import BAD, NAME, count, plain, show
 from tensorblame.client.analyzer import connect
-from tensorblame.text import plural
+from tensorblame.errors import InvalidError
 from tensorblame.v1 import analyzer_pb2 as api
 
 NAMES_SHOWN = 4
-_CONTEXT_LINES = 2
 
 
 def annotate(
@@ -28,6 +27,17 @@ def annotate(
         int | None, options.number(f"The most names to a line; 0 for all. Default: {NAMES_SHOWN}.")
     ] = None,
     all_lines: Annotated[bool, typer.Option("--all", help="Do not fold quiet stretches.")] = False,
+    profile: Annotated[
+        bool,
+        typer.Option("--profile", help="Show the time that each line took."),
+    ] = False,
+    cost: Annotated[line_costs.Cost | None, typer.Option(help="Default: exec-time.")] = None,
+    time_unit: options.Unit = None,
+    node: options.NodePattern = "",
+    op_type: options.OpTypePattern = "",
+    device: options.DevicePattern = "",
+    step: options.Steps = None,
+    rank: options.Rank = None,
     host: options.Host = "",
     digest: options.Digest = "",
     run: options.Run = "",
@@ -35,51 +45,66 @@ def annotate(
     server: options.Server = None,
     json: options.Json = False,
 ) -> None:
-    """Show a file with the ops that each line made, their traces, and their NaNs and Infs."""
+    """Show a file with the ops that each line made, their traces, and their NaNs and Infs.
+
+    With --profile, show their time instead. The options that follow it here apply to that alone.
+    """
+    fold = not (all_lines or max_line)
+    where: dict[str, Any] = {
+        "min_line": min_line,
+        "max_line": max_line,
+        "host": host,
+        "digest": digest,
+    }
+    filters: dict[str, Any] = {
+        "node": node,
+        "op_type": op_type,
+        "device": device,
+        "step": step,
+        "rank": rank,
+    }
+    if profile:
+        _refuse(
+            "does not go with --profile", tensors=tensors, stack_top=stack_top, max_names=max_names
+        )
+        with connect(server, db=db) as client:
+            costs = client.annotate_profile(file, run=run, **where, **filters)
+        same = {**filters, "time_unit": time_unit, "run": costs.run, "db": db, "server": server}
+        show(
+            costs,
+            json,
+            lambda costs: line_costs.draw(costs, cost or "exec-time", time_unit, fold, same),
+        )
+        return
+
+    _refuse("needs --profile", cost=cost, time_unit=time_unit, **filters)
     if max_names is None:
         max_names = 0 if json else NAMES_SHOWN
     with connect(server, db=db) as client:
         reply = client.annotate(
-            file,
-            run=run,
-            tensors=tensors,
-            stack_top=stack_top,
-            min_line=min_line,
-            max_line=max_line,
-            max_names=max_names,
-            host=host,
-            digest=digest,
+            file, run=run, tensors=tensors, stack_top=stack_top, max_names=max_names, **where
         )
-    show(reply, json, lambda reply: draw(reply, fold=not (all_lines or max_line)))
+    show(reply, json, lambda reply: draw(reply, fold))
 
 
 def draw(reply: api.AnnotateResponse, fold: bool) -> None:
-    lines = {line.number: line for line in reply.lines}
-    shown = _worth_showing(lines) if fold else set(lines)
-    source = highlighted({number: line.text for number, line in lines.items()}, sorted(shown))
-    blank = [Text()] * 4
-    rows, folded = [], 0
-    for number, line in lines.items():
-        if number not in shown:
-            folded += 1
-            if number + 1 in shown or number + 1 not in lines:
-                rows.append([*blank, Text(f"... {plural(folded, 'quiet line')}", "dim")])
-                folded = 0
-            continue
-        counts = [count(line.nodes), count(line.traces), _health(line)] if line.nodes else blank[:3]
-        rows.append([*counts, Text(str(number), "" if line.nodes else "dim"), source[number]])
-        if line.names:
-            rows.append([*blank, _names(line)])
-    out.print(Text.assemble(plain(reply.path, "bold"), plain(f"  in run {reply.run}", "dim")))
-    table([">ops", ">traces", ">non-finite", ">line", ""], rows)
+    made = {line.number: line for line in reply.lines if line.nodes}
+    listing(
+        reply,
+        [">ops", ">traces", ">non-finite"],
+        {
+            number: [count(line.nodes), count(line.traces), _health(line)]
+            for number, line in made.items()
+        },
+        remarks={number: _names(line) for number, line in made.items() if line.names},
+        fold=fold,
+    )
 
 
-def _worth_showing(lines: dict[int, api.AnnotatedLine]) -> set[int]:
-    reach = range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)
-    near = {number + step for number, line in lines.items() if line.nodes for step in reach}
-    # A fold of one line would hide nothing.
-    lone = {number for number in lines if {number - 1, number + 1} <= near}
-    return (near | lone) & lines.keys()
+def _refuse(complaint: str, **given: object) -> None:
+    for name, value in given.items():
+        if value is not False and value not in (None, ""):
+            raise InvalidError(f"--{name.replace('_', '-')} {complaint}.")
 
 
 def _health(line: api.AnnotatedLine) -> Text:
@@ -91,7 +116,5 @@ def _health(line: api.AnnotatedLine) -> Text:
 
 
 def _names(line: api.AnnotatedLine) -> Text:
-    text = line.text.expandtabs(4)
-    indent = " " * (len(text) - len(text.lstrip()))
     more = f" and {line.more_names:,} more" if line.more_names else ""
-    return Text.assemble(indent, ("└ ", "dim"), plain(", ".join(line.names), NAME), (more, "dim"))
+    return Text.assemble(plain(", ".join(line.names), NAME), (more, "dim"))

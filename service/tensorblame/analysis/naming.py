@@ -1,0 +1,63 @@
+"""Finds the node or tensor that a user means, and names those of an answer."""
+
+import re
+
+from tensorblame.analysis.run_view import RunView
+from tensorblame.analysis.suggest import nearest
+from tensorblame.errors import InvalidError, NotFoundError
+from tensorblame.store import reads
+from tensorblame.v1 import events_pb2 as events
+from tensorblame.v1 import graph_pb2 as api
+
+_WITH_SLOT = re.compile(r"(.+):([0-9]{1,9})", re.DOTALL)
+_MOST_CHOICES = 8
+
+
+def find_node(run: RunView, query: api.NodeQuery) -> tuple[reads.Node, int | None]:
+    """The node, and the slot if the query names one."""
+    if not query.name:
+        raise InvalidError("name: must not be empty")
+    name, slot = query.name, None
+    if not is_node_name(run, name) and (parts := _WITH_SLOT.fullmatch(name)):
+        name, slot = parts[1], int(parts[2])
+    named = [node for node in run.nodes.values() if node.name == name]
+    if not named:
+        names = (node.name for node in run.nodes.values())
+        hint = nearest(name, names, "`tensorblame nodes` lists them.")
+        raise NotFoundError(f"Run {run.name!r} has no node {name[:300]!r}. {hint}")
+    if query.id:
+        meant = [node for node in named if node.id == query.id]
+    else:
+        meant = [node for node in named if node.id in run.tensors] or named
+    if len(meant) == 1:
+        return meant[0], slot
+    if meant:
+        raise InvalidError(f"Several nodes are named {name!r}. Choose one: {_choices(run, meant)}.")
+    raise NotFoundError(f"No node {name!r} has that id. There is: {_choices(run, named)}.")
+
+
+def is_node_name(run: RunView, name: str) -> bool:
+    return any(node.name == name for node in run.nodes.values())
+
+
+def node_or_unknown(run: RunView, node_id: int) -> reads.Node:
+    """An observation can name a node that never arrived."""
+    return run.nodes.get(node_id) or reads.Node(
+        node_id, "unknown", "", "", "", events.PHASE_UNSPECIFIED, graph_id=0, stack_id=0
+    )
+
+
+def tensor_name(run: RunView, node_id: int, slot: int) -> str:
+    return f"{node_or_unknown(run, node_id).name}:{slot}"
+
+
+def _choices(run: RunView, nodes: list[reads.Node]) -> str:
+    def describe(node: reads.Node) -> str:
+        frame = run.own_frame(node.stack_id)
+        place = f"{run.path_of(frame).rpartition('/')[2]}:{frame.line}" if frame else ""
+        facts = filter(None, (node.op_type, run.graph_names.get(node.graph_id), place))
+        return f"--id {node.id} ({', '.join(facts)})"
+
+    more = len(nodes) - _MOST_CHOICES
+    listed = "; ".join(map(describe, sorted(nodes)[:_MOST_CHOICES]))
+    return listed + (f" and {more} more, which `tensorblame nodes` lists" if more > 0 else "")

@@ -1,0 +1,97 @@
+"""Lists a run's nodes, and describes one."""
+
+from tensorblame.analysis.edges import Edge, inputs_of, neighbor, recipients_by_node
+from tensorblame.analysis.frames import Frames
+from tensorblame.analysis.gaps import describe_gaps
+from tensorblame.analysis.naming import find_node
+from tensorblame.analysis.paging import page
+from tensorblame.analysis.patterns import matcher
+from tensorblame.analysis.remedies import with_remedy
+from tensorblame.analysis.run_view import RunView
+from tensorblame.store import reads
+from tensorblame.store.database import Connection
+from tensorblame.text import plural
+from tensorblame.v1 import graph_pb2 as api
+
+_MOST_NEIGHBORS = 1000
+
+
+def list_nodes(connection: Connection, request: api.ListNodesRequest) -> api.ListNodesResponse:
+    name = matcher(request.node_pattern, "node_pattern")
+    op_type = matcher(request.op_type_pattern, "op_type_pattern")
+    device = matcher(request.device_pattern, "device_pattern")
+    module = matcher(request.module_pattern, "module_pattern")
+    run = RunView.named(connection, request.run)
+    nodes = [
+        node
+        for node in run.nodes.values()
+        if name(node.name) and op_type(node.op_type) and device(node.device) and module(node.module)
+    ]
+
+    def key(node: reads.Node) -> tuple[str, int]:
+        return node.name, node.id
+
+    rows, token = page(request, sorted(nodes, key=key), key, lambda node: summarize(run, node))
+    notes = []
+    if not run.nodes:
+        notes.append(f"Run {run.name!r} recorded no nodes.")
+    elif not nodes:
+        notes.append(none_matches(len(run.nodes), "node"))
+    return api.ListNodesResponse(
+        run=run.name, nodes=rows, notes=notes + describe_gaps(run), next_page_token=token
+    )
+
+
+def get_node(connection: Connection, request: api.GetNodeRequest) -> api.GetNodeResponse:
+    run = RunView.named(connection, request.run)
+    node, _ = find_node(run, request.node)
+    details = run.details[node.id]
+    forward = run.nodes.get(details.forward_id)
+    stack = list(map(Frames(run).describe, run.frames(node.stack_id)))
+    notes = [] if stack else [with_remedy("The node has no stack.", run, "stacks")]
+
+    def listed(edges: list[Edge], control: bool, command: str) -> list[api.Neighbor]:
+        edges = [edge for edge in edges if edge.control == control]
+        if (more := len(edges) - _MOST_NEIGHBORS) > 0:
+            notes.append(f"`tensorblame {command}` lists {plural(more, 'more edge')}.")
+        return [neighbor(run, edge) for edge in edges[:_MOST_NEIGHBORS]]
+
+    inputs, recipients = inputs_of(run, node.id), recipients_by_node(run).get(node.id, [])
+    return api.GetNodeResponse(
+        run=run.name,
+        node=summarize(run, node),
+        inputs=listed(inputs, False, "inputs"),
+        control_inputs=listed(inputs, True, "inputs --control"),
+        recipients=listed(recipients, False, "outputs"),
+        control_recipients=listed(recipients, True, "outputs --control"),
+        attributes=details.attributes,
+        stack=reversed(stack),
+        forward=summarize(run, forward) if forward else None,
+        notes=notes,
+    )
+
+
+def summarize(run: RunView, node: reads.Node) -> api.NodeSummary:
+    frame = run.own_frame(node.stack_id)
+    tensors = run.tensors.get(node.id, ())
+    return api.NodeSummary(
+        id=node.id,
+        name=node.name,
+        op_type=node.op_type,
+        graph=run.graph_names.get(node.graph_id, ""),
+        device=node.device,
+        module=node.module,
+        phase=node.phase,
+        path=run.path_of(frame),
+        line=frame.line if frame else 0,
+        traces=sum(tensor.traces for tensor in tensors),
+        measured_traces=sum(tensor.measured for tensor in tensors),
+        non_finite_traces=sum(tensor.non_finite for tensor in tensors),
+    )
+
+
+def none_matches(count: int, noun: str) -> str:
+    return (
+        f"Of {plural(count, noun)}, none passes the filters. "
+        "A pattern matches from the start: try '.*' before it."
+    )

@@ -1,0 +1,107 @@
+import re
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tensorblame.cli import options
+from tensorblame.cli.figures import NANOSECONDS, TimeUnit, duration, place
+from tensorblame.cli.output import NAME, count, plain, show, table
+from tensorblame.client.analyzer import connect
+from tensorblame.client.inspection import ProfileSort
+from tensorblame.text import plural
+from tensorblame.v1 import profile_pb2 as api
+
+_TIME = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) ?(us|ms|s)?")
+
+
+def _nanoseconds(text: str | int) -> int:
+    if not (found := _TIME.fullmatch(str(text))):
+        raise typer.BadParameter("Give a time such as 250us, 1.5ms or 2s.")
+    scale = next(size for unit, size in NANOSECONDS.items() if unit == (found[2] or "us"))
+    return round(float(found[1]) * scale)
+
+
+def _least(help: str, *names: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        *names, metavar="TIME", parser=_nanoseconds, help=help, show_default=False
+    )
+    return option
+
+
+def profile(
+    node: options.NodePattern = "",
+    op_type: options.OpTypePattern = "",
+    device: options.DevicePattern = "",
+    path: Annotated[str, options.pattern("Only nodes of files that match.", "--path", "-f")] = "",
+    min_line: options.MinLine = 0,
+    max_line: options.MaxLine = 0,
+    min_op_time: Annotated[
+        int, _least("The least op time, such as 1.5ms.", "--min-op-time", "-o")
+    ] = 0,
+    min_exec_time: Annotated[int, _least("The least exec time.", "--min-exec-time", "-e")] = 0,
+    step: options.Steps = None,
+    rank: options.Rank = None,
+    sort: Annotated[ProfileSort, typer.Option("--sort", "-s", help="The order.")] = "exec-time",
+    reverse: options.Reverse = False,
+    time_unit: options.Unit = None,
+    run: options.Run = "",
+    db: options.Db = None,
+    server: options.Server = None,
+    json: options.Json = False,
+) -> None:
+    """List the time that each node took, the costliest first. Alias: lp."""
+    with connect(server, db=db) as client:
+        reply = client.profile(
+            run=run,
+            node=node,
+            op_type=op_type,
+            device=device,
+            path=path,
+            min_line=min_line,
+            max_line=max_line,
+            min_op_ns=min_op_time,
+            min_exec_ns=min_exec_time,
+            step=step,
+            rank=rank,
+            sort=sort,
+            reverse=reverse,
+        )
+    show(reply, json, lambda reply: draw(reply, time_unit))
+
+
+def draw(reply: api.ListProfileResponse, unit: TimeUnit | None) -> None:
+    if not reply.nodes:
+        return
+    has_devices = len({node.device for node in reply.nodes}) > 1
+    rows = [
+        [
+            Text(duration(node.exec_ns, unit)),
+            Text(f"{node.exec_ns / (reply.exec_ns or 1):.1%}", "dim"),
+            Text(duration(node.op_ns, unit)),
+            count(node.executions),
+            Text(duration(node.start_us * 1000, unit)),
+            plain(node.device if has_devices else ""),
+            plain(node.op_type),
+            place(node.path, node.line),
+            plain(node.name, NAME),
+        ]
+        for node in reply.nodes
+    ]
+    executions = sum(node.executions for node in reply.nodes)
+    sums = duration(reply.exec_ns, unit), "", duration(reply.op_ns, unit), f"{executions:,}"
+    total = (*sums, "", "", "", "", f"total of {plural(len(rows), 'node')}")
+    table(
+        [
+            ">exec time",
+            ">share",
+            ">op time",
+            ">executions",
+            ">start",
+            "device?",
+            "op type",
+            "line?",
+            "node",
+        ],
+        [*rows, [Text(cell, "bold") for cell in total]],
+    )
