@@ -49,6 +49,7 @@ class Draft:
     def add_traces(self, traces: Traces) -> None:
         self._traces.append(traces)
         self._rows += len(traces)
+        self._bytes += traces.inputs.nbytes
 
     def add_executions(self, rows: Rows) -> None:
         self._executions.append(rows)

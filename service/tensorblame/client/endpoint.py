@@ -38,7 +38,7 @@ class Endpoint:
         cleanup = contextlib.ExitStack()
         self.address = named_server(db, server) or cleanup.enter_context(_private_server(db))
         self.channel = cleanup.enter_context(grpc.insecure_channel(self.address, _CHANNEL_OPTIONS))
-        self.close = weakref.finalize(self, cleanup.close)
+        self.close = weakref.finalize(self, _close, cleanup, os.getpid())
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -51,6 +51,11 @@ class Endpoint:
                     f"The server at {self.address} is not available: {error.details()}"
                 ) from None
             raise from_status(error.code().name, error.details() or error.code().name) from None
+
+
+def _close(cleanup: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # In a fork, the channel and the server are still the parent's.
+        cleanup.close()
 
 
 @contextlib.contextmanager

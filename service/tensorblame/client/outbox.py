@@ -1,5 +1,6 @@
 """Gathers events from any thread into batches, which a thread of its own delivers."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Outbox:
         self, run: str, writer: events.WriterInfo, deliver: Callable[[events.Batch], None]
     ) -> None:
         self._run, self._writer, self._deliver = run, writer, deliver
+        self._process = os.getpid()
         self._changed = threading.Condition()
         self._draft = Draft()
         self._waiting: deque[Draft] = deque()
@@ -46,6 +48,7 @@ class Outbox:
 
     def flush(self) -> None:
         """Returns once all that was added has been delivered."""
+        self._refuse_a_fork()
         with self._changed:
             if not self._draft.is_empty:
                 self._seal()
@@ -54,6 +57,8 @@ class Outbox:
 
     def close(self) -> None:
         """Delivers the rest, and marks the writer finished."""
+        if os.getpid() != self._process:
+            return  # A fork that exits leaves the rest to its parent.
         with self._changed:
             if self._closed:
                 return
@@ -62,6 +67,7 @@ class Outbox:
             self._wait_for(lambda: not self._waiting)
 
     def _put(self, add: Callable[[Draft, Any], None], item: Any, urgent: bool = False) -> None:
+        self._refuse_a_fork()
         with self._changed:
             self._wait_for(lambda: len(self._waiting) < _MOST_WAITING)
             if self._closed:
@@ -72,6 +78,11 @@ class Outbox:
             elif urgent:
                 self._urgent = True
                 self._changed.notify_all()
+
+    def _refuse_a_fork(self) -> None:
+        # A fork has no delivering thread, so it would wait for ever.
+        if os.getpid() != self._process:
+            raise TensorblameError("A writer does not survive a fork. Give each process its own.")
 
     def _seal(self) -> None:
         self._waiting.append(self._draft)

@@ -5,6 +5,7 @@ import linecache
 import os
 import re
 import zipfile
+import zlib
 from pathlib import Path
 
 from tensorblame import limits
@@ -19,6 +20,17 @@ _INSTALLED = re.compile(
     re.VERBOSE,
 )
 _TEST_OR_EXAMPLE = re.compile(r"_test\.py$|/examples/")
+# What a file, an archive or a codec can raise.
+_FAILURES = (
+    OSError,
+    EOFError,
+    SyntaxError,
+    ValueError,
+    LookupError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class UnreadableError(Exception):
@@ -41,25 +53,29 @@ def is_library(path: str) -> bool:
 
 def read_source(path: str) -> str:
     try:
-        # Honours a BOM or a coding line, and turns every line ending into LF.
-        text = importlib.util.decode_source(_read_bytes(Path(path)))
-    except FileNotFoundError as missing:
-        # Notebook cells and generated code exist only in this cache.
-        if not (text := "".join(linecache.getlines(path))):
-            raise UnreadableError(str(missing)) from None
-    except (
-        OSError,
-        SyntaxError,
-        ValueError,
-        LookupError,
-        RuntimeError,
-        zipfile.BadZipFile,
-    ) as error:
-        raise UnreadableError(str(error)) from None
-    text = encodable(text)
-    if len(text.encode()) > limits.SOURCE_BYTES:
-        raise UnreadableError(f"it is over the limit of {limits.SOURCE_BYTES // limits.MIB} MiB")
+        text = encodable(_read_text(path))
+    except _FAILURES as error:
+        raise UnreadableError(str(error) or type(error).__name__) from None
+    _check_size(text.encode())
     return text
+
+
+def _read_text(path: str) -> str:
+    try:
+        content = _read_bytes(Path(path))
+    except FileNotFoundError:
+        # Notebook cells and generated code exist only in this cache. It would wait on a pipe.
+        if not Path(path).exists() and (text := "".join(linecache.getlines(path))):
+            return text
+        raise
+    _check_size(content)
+    # Honours a BOM or a coding line, and turns every line ending into LF.
+    return importlib.util.decode_source(content + b"\n" * content.endswith(b"\r"))
+
+
+def _check_size(content: bytes) -> None:
+    if len(content) > limits.SOURCE_BYTES:
+        raise UnreadableError(f"it is over the limit of {limits.SOURCE_BYTES // limits.MIB} MiB")
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -68,7 +84,7 @@ def _read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             return file.read(enough)
     for parent in path.parents:
-        if parent.is_file():
+        if parent.is_file() and zipfile.is_zipfile(parent):
             with zipfile.ZipFile(parent) as archive:
                 members = {Path(name): name for name in archive.namelist()}
                 if member := members.get(path.relative_to(parent)):

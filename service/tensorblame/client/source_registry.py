@@ -59,7 +59,7 @@ class SourceRegistry:
             id=stable_id(caller_id, file.fingerprint, line, function),
             caller_id=caller_id,
             file_index=file.number,
-            line=line,
+            line=max(line or 0, 0),  # Python has no number for some instructions.
             function=storable(function),
         )
         with self._lock:

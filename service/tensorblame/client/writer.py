@@ -14,6 +14,7 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensorblame import limits
 from tensorblame.client.draft import value_event
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.outbox import Outbox
@@ -90,6 +91,9 @@ class Writer:
         """
         if not name:
             raise InvalidError("name: must not be empty")
+        for _, slot in inputs:
+            _check_slot(slot)
+        known_phase = events.Phase.Value(_enum_name("phase", phase, events.Phase.keys()))
         if stack is None:
             stack = [
                 (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
@@ -102,7 +106,7 @@ class Writer:
             op_type=storable(op_type),
             stack_id=stack_id,
             inputs=[events.TensorId(node_id=node_id, slot=slot) for node_id, slot in inputs],
-            phase=events.Phase.Value(f"PHASE_{phase.upper()}"),
+            phase=known_phase,
             module=storable(module),
             device=storable(device),
             attributes={storable(k): storable(str(v)) for k, v in (attributes or {}).items()},
@@ -130,8 +134,11 @@ class Writer:
         """
         array = np.asarray(value)
         order = next(self._orders)
-        if slot < 0 or (step is not None and step < 0):
-            raise InvalidError("slot and step: must not be negative")
+        if not node:
+            raise InvalidError("node: must be the result of a call of `node`")
+        _check_slot(slot)
+        if not 0 <= (step or 0) <= limits.LARGEST_NUMBER:
+            raise InvalidError("step: must be between 0 and 2^62")
         if not all(0 <= earlier < order for earlier in inputs):
             raise InvalidError("inputs: each must be the result of an earlier call of `trace`")
         step = UNKNOWN if step is None else step
@@ -145,7 +152,9 @@ class Writer:
             1,
             len(inputs),
         )
-        rows["role"] = events.Role.Value(f"ROLE_{(role or 'unspecified').upper()}")
+        rows["role"] = events.Role.Value(
+            _enum_name("role", role or "unspecified", events.Role.keys())
+        )
         measure(array, rows[0])
         layouts = [Layout(), Layout(array.dtype.name, array.shape)]
         self._outbox.add_traces(Traces(rows, layouts, np.array(inputs, np.int64)))
@@ -169,3 +178,15 @@ class Writer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+# A mistake must fail its own call. At the server it would cost a whole batch, and end the writer.
+def _check_slot(slot: int) -> None:
+    if not 0 <= slot < 2**31:
+        raise InvalidError("slot: must be between 0 and 2^31")
+
+
+def _enum_name(field: str, word: str, names: Sequence[str]) -> str:
+    if (name := f"{field}_{word}".upper()) not in names:
+        raise InvalidError(f"{field}: {word!r} is not a known {field}")
+    return name

@@ -66,12 +66,10 @@ def _pack(words: NDArray[Any], planes: int) -> bytes:
 
 
 def _unpack(data: bytes, count: int, field: str) -> NDArray[np.uint64]:
-    # Read as a stream, so that a frame's claim about its own size cannot exhaust memory.
-    unpacker = zstandard.ZstdDecompressor(max_window_size=128 << 20)
     try:
-        raw = unpacker.stream_reader(data).read(count * _WIDTH + 1)
+        raw = _decompress(data, most=count * _WIDTH) if data else b""
     except zstandard.ZstdError as error:
-        raise InvalidError(f"{field}: not a zstd frame ({error})") from None
+        raise InvalidError(f"{field}: not one zstd frame of {count} values ({error})") from None
     planes = len(raw) // max(count, 1)
     if planes > _WIDTH or planes * count != len(raw):
         raise InvalidError(f"{field}: does not hold {count} values")
@@ -79,3 +77,11 @@ def _unpack(data: bytes, count: int, field: str) -> NDArray[np.uint64]:
     for plane in range(planes):
         by_byte[:, plane] = np.frombuffer(raw, np.uint8, count, plane * count)
     return by_byte.view("<u8").ravel()
+
+
+def _decompress(data: bytes, most: int) -> bytes:
+    # A frame's claim about its own size is what gets allocated, so it is checked first.
+    if zstandard.frame_content_size(data) > most:
+        raise zstandard.ZstdError("too long")
+    unpacker = zstandard.ZstdDecompressor(max_window_size=128 << 20)
+    return unpacker.decompress(data, max_output_size=most + 1, allow_extra_data=False)

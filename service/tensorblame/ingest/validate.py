@@ -26,6 +26,11 @@ def check_batch(batch: events.Batch) -> None:
     _check_each(batch.nodes, _check_node, "nodes")
     _check_each(batch.traces, _check_trace, "traces")
     _check_each(batch.trace_columns.layouts, _check_layout, "trace_columns.layouts")
+    _require(all(batch.trace_columns.node_ids), "trace_columns.node_ids: must not hold zero")
+    _check_each(batch.executions, _check_execution, "executions")
+    _require(
+        all(batch.execution_columns.node_ids), "execution_columns.node_ids: must not hold zero"
+    )
     _check_each(batch.values, _check_value, "values")
     _check_each(batch.gaps, _check_gap, "gaps")
 
@@ -82,6 +87,10 @@ def _check_node(node: events.Node) -> None:
 def _check_trace(trace: events.Trace) -> None:
     _require(trace.tensor.node_id != 0, "tensor.node_id: must not be zero")
     _check_layout(trace.layout, "layout.")
+
+
+def _check_execution(execution: events.Execution) -> None:
+    _require(execution.node_id != 0, "node_id: must not be zero")
 
 
 def _check_layout(layout: events.Layout, prefix: str = "") -> None:

@@ -4,8 +4,10 @@ It reads a database URL from standard input, where `ps` cannot show a password, 
 line of JSON, and serves until another line comes or the input closes. So it ends with its parent.
 """
 
+import contextlib
 import json
 import logging
+import os
 import sys
 import tempfile
 
@@ -25,12 +27,17 @@ def main() -> None:
             database = open_database(json.loads(sys.stdin.readline()))
             server = Server(database, f"unix:{folder}/socket")
         except TensorblameError as error:
-            print(json.dumps({"status": error.status, "message": str(error)}), flush=True)
+            _answer(status=error.status, message=str(error))
             return
-        print(json.dumps({"address": server.address}), flush=True)
+        _answer(address=server.address)
         sys.stdin.readline()
         server.stop()
         database.close()
+
+
+def _answer(**fields: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # The parent was killed while it waited.
+        os.write(sys.stdout.fileno(), f"{json.dumps(fields)}\n".encode())
 
 
 if __name__ == "__main__":

@@ -84,7 +84,12 @@ class Database:
 
 def _default_url() -> str:
     folder = platformdirs.user_data_path("tensorblame")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise TensorblameError(
+            f"Cannot make {folder}: {error.strerror}. Name a database with --db or TENSORBLAME_DB."
+        ) from None
     return sa.URL.create("sqlite", database=str(folder / "tensorblame.db")).render_as_string()
 
 
@@ -100,6 +105,8 @@ def _parse(text: str) -> sa.URL:
             path = Path(url.database).expanduser().absolute()
             if not path.parent.is_dir():
                 raise InvalidError(f"The database's folder, {path.parent}, does not exist.")
+            if path.is_dir():
+                raise InvalidError(f"{path} is a folder. {_EXAMPLES}")
             return url.set(drivername="sqlite", database=str(path))
         case "sqlite":
             raise InvalidError(f"An SQLite database needs a file. {_EXAMPLES}")

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from tensorblame.errors import TensorblameError
 from tensorblame.store.database import Connection, Database
+from tensorblame.store.tables import metadata
 
 # The newest migration. Stated here so that opening a current database need not import Alembic.
 VERSION = "0001"
@@ -42,10 +43,20 @@ def upgrade(database: Database) -> str | None:
         if not database.is_sqlite:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         found = _version(connection, database)
+        if not found:
+            _refuse_foreign_tables(connection, database)
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         command.upgrade(settings, VERSION)
     return found
+
+
+def _refuse_foreign_tables(connection: Connection, database: Database) -> None:
+    if taken := sorted(metadata.tables.keys() & sa.inspect(connection).get_table_names()):
+        raise TensorblameError(
+            f"The database {database} has another program's tables: {', '.join(taken)}. "
+            "Give tensorblame a database of its own."
+        )
 
 
 def _version(connection: Connection, database: Database) -> str | None:

@@ -6,7 +6,7 @@ A record is its length (8 bytes), that length's checksum (4), its data, and the 
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -18,6 +18,8 @@ from tensorblame.columns.codec import Ints
 _HEADER, _FOOTER = 12, 4
 # The upper half of a length is zero, and its checksum is not.
 _POSSIBLE_HEADER = re.compile(rb"(?=(?s:....)\0\0\0\0(?!\0\0\0\0))")
+_SEARCH_BYTES = 1 << 16
+_LARGEST_CHECKED = 1 << 26
 
 
 class Damage(NamedTuple):
@@ -72,19 +74,27 @@ class RecordFile:
                 return None
             file.seek(self.offset)
             buffer = file.read(min(max(about, first), end - self.offset))
-        chunk = Chunk(self.path, self.offset, buffer)
-        used = self._split(chunk, is_last=self.offset + len(buffer) >= end)
+            chunk = Chunk(self.path, self.offset, buffer)
+            used = self._split(chunk, file, end)
         self.offset += used
         return chunk if used else None
 
-    def _split(self, chunk: Chunk, is_last: bool) -> int:
+    def unread(self, chunk: Chunk, index: int) -> None:
+        """Leaves the latest chunk's records from `index` on to the next `read`."""
+        if index < len(chunk.records):
+            self.offset = chunk.offset_of(index)
+            chunk.damage[:] = [each for each in chunk.damage if each.offset < self.offset]
+
+    def _split(self, chunk: Chunk, file: BinaryIO, file_end: int) -> int:
         """Fills the chunk from its buffer, and returns how many bytes that used."""
         buffer, known, records = chunk.buffer, self._lengths.get, chunk.records
         starts, position, last_end = [], 0, len(buffer) - _FOOTER
         while (start := position + _HEADER) <= len(buffer):
             length = known(buffer[position:start])
             if length is None and (length := self._length(buffer[position:start])) is None:
-                position = self._skip_damage(chunk, position, is_last)
+                damage, resume = self._skip_damage(file, chunk.offset + position, file_end)
+                chunk.damage.append(damage)
+                position = resume - chunk.offset
                 continue
             if (end := start + length) > last_end:
                 break
@@ -103,19 +113,24 @@ class RecordFile:
             self._lengths.clear()
         return self._lengths.setdefault(header, int.from_bytes(header[:8], "little"))
 
-    def _skip_damage(self, chunk: Chunk, position: int, is_last: bool) -> int:
-        """Finds the next sound header after a broken one."""
-        buffer = chunk.buffer
-        places = (found.start() for found in _POSSIBLE_HEADER.finditer(buffer, position + 1))
-        sound = (at for at in places if self._length(buffer[at : at + _HEADER]) is not None)
-        resume = next(sound, len(buffer) if is_last else len(buffer) - _HEADER + 1)
-        data_end = resume - _FOOTER
-        is_one = _checksum(buffer[position + _HEADER : data_end]) == buffer[data_end:resume]
-        reason = (
-            f"a record's length fails its checksum, so {resume - position:,} bytes were skipped"
-        )
-        chunk.damage.append(Damage(self.path, chunk.offset + position, reason, is_one))
-        return resume
+    def _skip_damage(self, file: BinaryIO, broken: int, end: int) -> tuple[Damage, int]:
+        """What a broken header costs, and where to resume, which may be beyond the chunk."""
+        resume = self._next_header(file, broken + 1, end)
+        is_one = False
+        if _HEADER + _FOOTER <= resume - broken <= _LARGEST_CHECKED:
+            file.seek(broken + _HEADER)
+            is_one = _checksum(file.read(resume - broken - _HEADER - _FOOTER)) == file.read(_FOOTER)
+        reason = f"a record's length fails its checksum, so {resume - broken:,} bytes were skipped"
+        return Damage(self.path, broken, reason, is_one), resume
+
+    def _next_header(self, file: BinaryIO, start: int, end: int) -> int:
+        for offset in range(start, end, _SEARCH_BYTES):
+            file.seek(offset)
+            block = file.read(min(_SEARCH_BYTES + _HEADER, end - offset))
+            for found in _POSSIBLE_HEADER.finditer(block):
+                if self._length(block[found.start() : found.start() + _HEADER]) is not None:
+                    return offset + found.start()
+        return end
 
 
 def _drop_corrupt(chunk: Chunk) -> None:

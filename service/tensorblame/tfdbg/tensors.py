@@ -54,8 +54,8 @@ def to_array(tensor: Tensor) -> NDArray[Any] | None:
             longest = max(map(len, tensor.strings), default=0)
             fits = len(tensor.strings) == count and longest * count <= _MOST_IMPLIED_BYTES
             return np.array(tensor.strings, np.bytes_).reshape(shape) if fits else None
-        if raw := tensor.content or tensor.float8s:
-            return np.frombuffer(raw, name).reshape(shape)
+        if tensor.content:
+            return np.frombuffer(tensor.content, name).reshape(shape)
         listed = _listed(getattr(tensor, field), np.dtype(name), field)
         if len(listed) < count and count * listed.itemsize <= _MOST_IMPLIED_BYTES:
             listed = np.pad(listed, (0, count - len(listed)), "edge" if len(listed) else "constant")
@@ -65,6 +65,8 @@ def to_array(tensor: Tensor) -> NDArray[Any] | None:
 
 
 def _listed(elements: Any, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
+    if field == "float8s":
+        return np.frombuffer(elements, dtype)
     if field == "halves":
         return np.array(elements, np.uint16).view(dtype)
     if dtype.kind == "c":

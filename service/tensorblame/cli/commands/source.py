@@ -31,5 +31,5 @@ def draw(reply: api.GetSourceResponse) -> None:
     if sys.stdout.isatty():
         for text in highlighted(lines, lines).values():
             out.print(text)
-    else:  # Exactly, so that the output can be saved or compared.
-        sys.stdout.writelines(f"{text}\n" for text in lines.values())
+    else:  # Exactly, and as UTF-8 in any locale, so that it can be saved or compared.
+        sys.stdout.buffer.writelines(f"{text}\n".encode() for text in lines.values())

@@ -34,6 +34,7 @@ class Converter:
         self._stored = json.loads(cursor or b'{"offsets": {}, "findings": []}')
         self._replayed = False
         self._drafts = [Draft()]
+        self._gaps: list[events.Gap] = []
         self._sources = Sources(self._emit)
         self._graphs = Graphs(self._sources, self._emit)
         self._eager = Eager(self._sources, self._graphs, self._emit)
@@ -61,6 +62,11 @@ class Converter:
             if kind not in sizes
         ]
         self.damage += missing
+        self.damage += [
+            f"{file.path} is shorter than when it was imported. What it held then is still stored."
+            for kind, file in self.files.items()
+            if file.offset > sizes.get(kind, file.offset)
+        ]
         notes = [
             f"{file.path}, byte {file.offset:,}: the last record is half written. "
             "Import again once it is whole."
@@ -80,12 +86,12 @@ class Converter:
                 if finding not in self._stored["findings"]:
                     self._stored["findings"].append(finding)
                     self._emit(gap(kind, finding))
-        return cut + notes, [] if self._drafts[0].is_empty else self._take()
+        return cut + notes, self._take() if self._gaps else []
 
     def _replay(self, sizes: Mapping[str, int]) -> None:
         offsets = self._stored["offsets"]
         for _ in self._read_to({kind: min(offsets.get(kind, 0), sizes[kind]) for kind in sizes}):
-            self._drafts = [Draft()]
+            self._drafts, self._gaps = [Draft()], []
         for kind, offset in offsets.items():
             self.files[kind].offset = offset
         self._replayed = True
@@ -109,7 +115,8 @@ class Converter:
             case "graphs":
                 self._graphs.read(chunk)
             case "execution":
-                traces, executions = self._eager.read(chunk)
+                traces, executions, used = self._eager.read(chunk)
+                self.files[kind].unread(chunk, used)
                 self._drafts[-1].add_traces(traces)
                 self._drafts[-1].add_executions(executions)
             case "graph_execution_traces":
@@ -129,7 +136,10 @@ class Converter:
     def _emit(self, event: Event) -> None:
         # Traces and gaps add up, so they stay in the last draft, which moves the cursor. The rest
         # can be stored twice, by an import that was killed in between, and change nothing.
-        if self._drafts[-1].is_full and not isinstance(event, events.Gap):
+        if isinstance(event, events.Gap):
+            self._gaps.append(event)
+            return
+        if self._drafts[-1].is_full:
             self._drafts.append(Draft())
         self._drafts[-1].add(event)
 
@@ -137,7 +147,9 @@ class Converter:
         *earlier, last = self._drafts
         pieces = [(draft, self._cursor()) for draft in earlier]
         self._stored["offsets"] = {kind: file.offset for kind, file in self.files.items()}
-        self._drafts = [Draft()]
+        for each in self._gaps:
+            last.add(each)
+        self._drafts, self._gaps = [Draft()], []
         return [*pieces, (last, self._cursor())]
 
     def _cursor(self) -> bytes:

@@ -24,6 +24,8 @@ from tensorblame.v1 import events_pb2 as events
 
 # A dump never says that a tensor is gone, so only the most recently used are remembered.
 _TENSORS_REMEMBERED = 100_000
+# Every output lists all of its op's inputs, so a few records of wide calls can fill a batch.
+_FULL_TRACES, _FULL_INPUTS = 1 << 16, 1 << 20
 _FUNCTION = re.compile(r"__(?:inference|forward|backward)_(.+?)(?:_\d+)+")
 _SLOTS_UNSURE = (
     "TensorFlow dumped only some outputs of an eager {}, and does not say which. "
@@ -54,12 +56,14 @@ class Eager:
         self.first_calls: dict[str, float] = {}
         self.calls: Counter[str] = Counter()
 
-    def read(self, chunk: Chunk) -> tuple[Traces, Rows]:
+    def read(self, chunk: Chunk) -> tuple[Traces, Rows, int]:
+        """The traces and executions of as many records as fit a batch, and how many that is."""
+        used = len(chunk.records)
         layouts = Layouts()
         traces: list[tuple[int, ...]] = []
         executed, seconds, inputs, dumped = [], [], [], []
         unsure: Counter[str] = Counter()
-        for _, event in parsed(chunk):
+        for index, event in parsed(chunk):
             execution = event.execution
             self._note(event)
             read = [self._recall(tensor_id) for tensor_id in execution.input_ids]
@@ -70,11 +74,17 @@ class Eager:
             dumped += [(len(traces) + at, execution.mode, each) for at, each in enumerate(payloads)]
             if len(payloads) < len(execution.output_ids) and any(each.dtype for each in payloads):
                 unsure[execution.op_type] += 1
+            listed = [
+                each.order for each in read[: _FULL_INPUTS // (len(execution.output_ids) or 1)]
+            ]
             for slot, tensor_id in enumerate(execution.output_ids):
                 order = self._remember(tensor_id, node, slot)
                 layout = on_device(layouts, self._device(execution, slot))
-                traces.append((node, slot, order, step, layout, len(read), len(executed) - 1))
-                inputs += [output.order for output in read]
+                traces.append((node, slot, order, step, layout, len(listed), len(executed) - 1))
+                inputs += listed
+            if len(traces) >= _FULL_TRACES or len(inputs) >= _FULL_INPUTS:
+                used = index + 1
+                break
 
         execution_rows = np.array(executed, executions.ROW)
         execution_rows["time_us"] = microseconds(np.array(seconds))
@@ -90,7 +100,7 @@ class Eager:
         figures.finish()
         for op_type, count in unsure.items():
             self._emit(gap(events.GAP_KIND_HIDDEN, _SLOTS_UNSURE.format(op_type), count=count))
-        return Traces(rows, list(layouts), np.array(inputs, np.int64)), execution_rows
+        return Traces(rows, list(layouts), np.array(inputs, np.int64)), execution_rows, used
 
     def _note(self, event: dump.Event) -> None:
         self.first = self.first or event

@@ -52,19 +52,27 @@ class FileSet:
         """The same writer wherever the files are moved, so that no import doubles another."""
         metadata = self.metadata() or dump.Metadata()
         return events.WriterInfo(
-            id=stable_id(self.prefix, metadata.run_id or str(self.folder.relative_to(root))),
+            id=stable_id(self.prefix, metadata.run_id) if metadata.run_id else self.place_id(root),
             host=storable(self.host),
             rank=rank,
             framework=storable(f"tensorflow {metadata.tensorflow_version}".strip()),
         )
 
+    def place_id(self, root: Path) -> int:
+        """The id of a writer whose metadata is lost."""
+        return stable_id(self.prefix, str(self.folder.relative_to(root)))
+
 
 def find_file_sets(root: Path) -> list[FileSet]:
     """In the order of their paths, with worker_2 before worker_10."""
-    found = set()
-    for folder, subfolders, names in os.walk(root):
-        if len(Path(folder).relative_to(root).parts) >= DEEPEST_FOLDER:
+    found, visited = set(), set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if (real := Path(folder).resolve()) in visited:
             subfolders.clear()
+            continue
+        visited.add(real)
+        is_deepest = len(Path(folder).relative_to(root).parts) >= DEEPEST_FOLDER
+        subfolders[:] = [] if is_deepest else sorted(subfolders)
         for match in filter(None, map(_NAME.fullmatch, names)):
             found.add(FileSet(Path(folder), match[1], int(match[2]), match[3]))
     return sorted(found, key=lambda each: re.sub(r"\d+", _padded, str(each.folder / each.prefix)))

@@ -60,7 +60,8 @@ class GraphTraces:
             return Traces(rows)
 
         def column(of: Callable[[_Form], int]) -> Ints:
-            return np.take(np.array([of(each) for each in self._forms], np.int64), form)
+            values: Ints = np.array([of(each) for each in self._forms], np.int64)[form]
+            return values
 
         rows["node"], rows["slot"] = column(lambda f: f.node), column(lambda f: f.slot)
         devices = {name: on_device(layouts, name) for name in {f.device for f in self._forms}}

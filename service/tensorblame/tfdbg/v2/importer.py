@@ -53,14 +53,14 @@ class Importer:
             for process in self._processes.values():
                 pieces = process.converter.new_pieces()
                 self._send(process, pieces, lambda: progress(self._bytes_read(), total))
+            if not (growing or self._processes):
+                raise NotFoundError(why_no_dump(self._folder))
         except OSError as error:
             raise TensorblameError(f"Cannot read {error.filename}: {error.strerror}.") from None
         return self._bytes_read() > before
 
     def finish(self, progress: Progress) -> Report:
         self.catch_up(progress)
-        if not self._processes:
-            raise NotFoundError(why_no_dump(self._folder))
         for process in self._processes.values():
             notes, pieces = process.converter.conclude()
             self._send(process, pieces, lambda: None)
@@ -83,6 +83,10 @@ class Importer:
             if file_set in self._processes or (growing and file_set.metadata() is None):
                 continue
             writer = file_set.writer(self._folder, rank=len(self._processes))
+            # An earlier import may have met these files without their metadata.
+            place_id = file_set.place_id(self._folder)
+            if self._uploader.position(self._report.run, place_id).sequence:
+                writer.id = place_id
             if all(writer.id != other.writer.id for other in self._processes.values()):
                 position = self._uploader.position(self._report.run, writer.id)
                 converter = Converter(file_set, position.cursor)

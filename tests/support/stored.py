@@ -1,0 +1,30 @@
+"""What a database holds, where no query shows it."""
+
+import sqlalchemy as sa
+
+from tensorblame.columns.traces import Traces
+from tensorblame.store import log, observations, tables
+
+
+def traces(database, run):
+    """In the order in which each writer sent them."""
+    with database.reading() as connection:
+        run_id = log.find_run(connection, run)
+        spans = observations.spans(connection, run_id)
+        return Traces.join([observations.traces(connection, run_id, span) for span in spans])
+
+
+def value(database, run, order):
+    with database.reading() as connection:
+        run_id = log.find_run(connection, run)
+        writer_id = observations.spans(connection, run_id)[0].writer_id
+        return observations.value(connection, run_id, writer_id, order)
+
+
+def rows(database):
+    """Every row of every table."""
+    with database.reading() as connection:
+        return {
+            table.name: connection.execute(sa.select(table).order_by(*table.primary_key)).all()
+            for table in tables.metadata.sorted_tables
+        }
