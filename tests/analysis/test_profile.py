@@ -64,7 +64,7 @@ def test_time_counts_at_the_innermost_line_of_user_code(shared_client, run):
 
 @pytest.mark.parametrize(
     ("framework", "remedy"),
-    [("torch 2.13", "trace(profile=True)"), ("tensorflow", "RecordedSession")],
+    [("torch 2.13", "trace(profile=True)"), ("tensorflow", "v1.Recorder")],
 )
 def test_a_run_without_times_says_how_to_record_them(
     shared_server, shared_client, framework, remedy

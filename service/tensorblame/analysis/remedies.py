@@ -7,7 +7,7 @@ from tensorblame.analysis.run_view import RunView
 Lack = Literal["traces", "health", "values", "times", "stacks"]
 
 _DUMP = "enable_dump_debug_info(folder, tensor_debug_mode={!r})"
-_RECORDER = "tensorblame.tf1.RecordedSession"
+_RECORDER = "tensorblame.tfdbg.v1.Recorder"
 
 _PYTORCH: dict[Lack, str] = {
     "traces": "Run the code inside `with tensorblame.trace():`.",
@@ -18,7 +18,7 @@ _TENSORFLOW: dict[Lack, str] = {
     "traces": f"Record them with `{_DUMP.format('FULL_HEALTH')}`, or a tfdbg v1 wrapper.",
     "health": f"Record with `{_DUMP.format('FULL_HEALTH')}`, or watch with DebugIdentity in v1.",
     "values": f"Record with `{_DUMP.format('FULL_TENSOR')}`, or watch with DebugIdentity in v1.",
-    "times": f"TensorFlow's dumps hold none: `{_RECORDER}(..., profile=True)` records them.",
+    "times": f"TensorFlow's dumps hold none: `{_RECORDER}` records those of a v1 session.",
     "stacks": f"Most tfdbg v1 clients send none: `{_RECORDER}` records them.",
 }
 _BY_HAND: dict[Lack, str] = {

@@ -17,7 +17,23 @@ SERVICES = ("tensorblame.v1.WriterService", "tensorblame.v1.AnalyzerService")
 
 # An open stream holds a thread, busy or not.
 _THREADS = 256
-_DRAIN_SECONDS = 10
+DRAIN_SECONDS = 10
+OPTIONS = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    # Or a second server on this port would silently take half of the calls.
+    ("grpc.so_reuseport", 0),
+]
+
+
+def bind(server: grpc.Server, listen: str) -> str:
+    """Returns the address, with the port that was chosen if it was zero."""
+    try:
+        port = server.add_insecure_port(listen)
+    except RuntimeError:
+        raise TensorblameError(
+            f"Cannot listen on {listen}. Is it HOST:PORT, and is that port free?"
+        ) from None
+    return listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
 
 
 class Server:
@@ -25,13 +41,7 @@ class Server:
 
     def __init__(self, database: Database, listen: str) -> None:
         self._server = grpc.server(
-            ThreadPoolExecutor(_THREADS),
-            interceptors=[StatusInterceptor()],
-            options=[
-                ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
-                # Or a second server on this port would silently take half of the calls.
-                ("grpc.so_reuseport", 0),
-            ],
+            ThreadPoolExecutor(_THREADS), interceptors=[StatusInterceptor()], options=OPTIONS
         )
         writer_pb2_grpc.add_WriterServiceServicer_to_server(WriterService(database), self._server)
         analyzer_pb2_grpc.add_AnalyzerServiceServicer_to_server(
@@ -44,18 +54,10 @@ class Server:
         reflection.enable_server_reflection(
             [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
-        try:
-            port = self._server.add_insecure_port(listen)
-        except RuntimeError:
-            raise TensorblameError(
-                f"Cannot listen on {listen}. Is it HOST:PORT, and is that port free?"
-            ) from None
-        self.address = (
-            listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
-        )
+        self.address = bind(self._server, listen)
         self._server.start()
 
     def stop(self) -> None:
         """Refuses new calls, and lets those in progress finish."""
         self._health.enter_graceful_shutdown()
-        self._server.stop(_DRAIN_SECONDS).wait()
+        self._server.stop(DRAIN_SECONDS).wait()

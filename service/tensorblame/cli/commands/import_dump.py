@@ -22,7 +22,7 @@ _LOG_SECONDS = 10
 
 
 def import_dump(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Holds tfdbg_events.* files.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A dump of tfdbg v2 or v1.")],
     run: Annotated[
         str, typer.Option(metavar="NAME", help="Default: the folder's name and the dump's start.")
     ] = "",
@@ -46,9 +46,16 @@ def import_dump(
 
 
 def import_until(done: Callable[[], bool], folder: Path, run: str, endpoint: Endpoint) -> "Report":
-    from tensorblame.tfdbg.v2.importer import Importer
+    from tensorblame.tfdbg.v1 import folders
+    from tensorblame.tfdbg.v1 import importer as v1
+    from tensorblame.tfdbg.v2 import file_set
+    from tensorblame.tfdbg.v2 import importer as v2
 
-    importer = Importer(folder, run, Uploader(endpoint))
+    # Only its first files tell which version a dump is.
+    while not (done() or folders.find_roots(folder) or file_set.find_file_sets(folder)):
+        time.sleep(_POLL_SECONDS)
+    version = v1 if folders.find_roots(folder) and not file_set.find_file_sets(folder) else v2
+    importer: v1.Importer | v2.Importer = version.Importer(folder, run, Uploader(endpoint))
     with _progress() as progress:
         while not done():
             importer.catch_up(progress, growing=True)

@@ -1,0 +1,86 @@
+"""Puts together the graphs and tensors that a stream carries in pieces, within a bound."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tensorblame import limits
+from tensorblame.errors import InvalidError
+from tensorblame.tfdbg.v1 import debugger_pb2 as debugger
+from tensorblame.tfdbg.v1.parsing import Watch, parse
+from tensorblame.tfdbg.v2.tensor_pb2 import Tensor
+
+# What one stream may hold while it waits for more chunks.
+MOST_BYTES = 256 * limits.MIB
+MOST_OPEN = 256
+MOST_CHUNKS = 4096
+
+_GRAPH_HEADER = re.compile(rb"([^|]{0,4096})\|([0-9]{1,9})\|([0-9]{1,9})\|")
+
+
+@dataclass
+class _Partial:
+    count: int
+    pieces: dict[int, bytes] = field(default_factory=dict)
+    # It outgrew the bound, so its pieces are counted and not kept.
+    dropped: bool = False
+
+
+class TooLargeError(Exception):
+    """The last chunk has come of something that outgrew the bound."""
+
+
+class Chunks:
+    """Of one stream. Each method returns None until the last chunk, whatever their order."""
+
+    def __init__(self) -> None:
+        self._open: dict[Hashable, _Partial] = {}
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def graph(self, data: bytes) -> debugger.Graph | None:
+        if not (header := _GRAPH_HEADER.match(data)):
+            raise InvalidError("a graph's chunk does not start with key|index|count|")
+        pieces = self._add(header[1], int(header[2]), int(header[3]), data[header.end() :])
+        return None if pieces is None else parse(debugger.Graph, b"".join(pieces))
+
+    def tensor(self, watch: Watch, time_us: int, piece: Tensor) -> Tensor | None:
+        if watch.chunks <= 1:
+            return piece
+        key = hash((watch._replace(chunk=0), time_us))
+        if (pieces := self._add(key, watch.chunk, watch.chunks, piece.SerializeToString())) is None:
+            return None
+        parts = [Tensor.FromString(each) for each in pieces]
+        return Tensor(
+            dtype=parts[0].dtype,
+            shape=parts[0].shape,
+            content=b"".join(part.content for part in parts),
+            strings=[text for part in parts for text in part.strings],
+        )
+
+    def _add(self, key: Hashable, index: int, count: int, piece: bytes) -> list[bytes] | None:
+        if not 0 <= index < count <= MOST_CHUNKS:
+            raise InvalidError(f"there is no chunk {index} of {count}: the most is {MOST_CHUNKS:,}")
+        partial = self._open.setdefault(key, _Partial(count))
+        if partial.count != count or index in partial.pieces:
+            raise InvalidError(f"chunk {index} of {count} does not fit those before it")
+        if len(self._open) > MOST_OPEN:
+            raise InvalidError(f"over {MOST_OPEN} graphs and tensors are waiting for chunks")
+        if not partial.dropped and self._bytes + len(piece) > MOST_BYTES:
+            self._release(partial)
+            partial.dropped = True
+        partial.pieces[index] = b"" if partial.dropped else piece
+        self._bytes += len(partial.pieces[index])
+        if len(partial.pieces) < count:
+            return None
+        pieces = [partial.pieces[index] for index in range(count)]
+        self._release(self._open.pop(key))
+        if partial.dropped:
+            raise TooLargeError
+        return pieces
+
+    def _release(self, partial: _Partial) -> None:
+        self._bytes -= sum(map(len, partial.pieces.values()))
+        partial.pieces = dict.fromkeys(partial.pieces, b"")

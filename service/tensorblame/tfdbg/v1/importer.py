@@ -1,0 +1,120 @@
+"""Imports a folder of v1 dumps into one run, and can be asked again as they grow."""
+
+import json
+import time
+from pathlib import Path
+
+from tensorblame import limits
+from tensorblame.client.draft import gap
+from tensorblame.client.uploader import Uploader
+from tensorblame.errors import InvalidError, TensorblameError
+from tensorblame.ids import stable_id
+from tensorblame.text import storable
+from tensorblame.tfdbg.v1 import debugger_pb2 as debugger
+from tensorblame.tfdbg.v1.converter import FRAMEWORK, Converter, step_of
+from tensorblame.tfdbg.v1.folders import DumpFile, find_roots, list_files
+from tensorblame.tfdbg.v1.parsing import call_of, parse, time_of, watch_of
+from tensorblame.tfdbg.v2.importer import Progress, Report
+from tensorblame.v1 import events_pb2 as events
+
+_DAMAGE_LISTED = 20
+_NO_STACKS = (
+    "A v1 dump holds no stacks and no source. `tensorblame.tfdbg.v1.Recorder` records them as the "
+    "program runs, and the dump can then be imported into its run."
+)
+
+
+class Importer:
+    """The folder must hold a dump. The cursor holds the last file stored, and the next order."""
+
+    def __init__(self, folder: Path, run: str, uploader: Uploader) -> None:
+        """With no `run`, the name is the folder's and the time at which the dump began."""
+        self._folder, self._uploader = folder.resolve(), uploader
+        first = min(self._list())
+        started = time.strftime("%Y%m%d-%H%M%S", time.gmtime(first.call_us // 10**6))
+        name = storable(self._folder.name)[: limits.RUN_NAME_CHARS - 20]
+        self._report = Report(run or f"{name}-{started}", processes=1)
+        self._report.notes += [] if run else [_NO_STACKS]
+        self._writer = events.WriterInfo(
+            id=stable_id("tfdbg v1", first.call_us), framework=FRAMEWORK
+        )
+
+        position = uploader.position(self._report.run, self._writer.id)
+        self._sequence, self._cursor = position.sequence, position.cursor
+        last, order = json.loads(position.cursor or '[[0, false, 0, ""], 0]')
+        self._stored = DumpFile(*last)
+        self._converter = Converter(order=order)
+        self._read = DumpFile(0, False, 0, "")
+        self._call_us, self._calls, self._step = 0, 0, 0
+
+    def catch_up(self, progress: Progress, growing: bool = False) -> None:
+        files = sorted(file for file in self._list() if file > self._read)
+        if growing:  # The last call may still be writing, and in no order.
+            files = [file for file in files if file.call_us < files[-1].call_us]
+        try:
+            sizes = [(self._folder / file.path).stat().st_size for file in files]
+            total, done = sum(sizes), 0
+            for file, size in zip(files, sizes, strict=True):
+                self._add(file)
+                progress(done := done + size, total)
+        except OSError as error:
+            raise TensorblameError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        self._commit()
+
+    def finish(self, progress: Progress) -> Report:
+        self.catch_up(progress)
+        return self._report
+
+    def _list(self) -> list[DumpFile]:
+        return [
+            file for root in find_roots(self._folder) for file in list_files(self._folder, root)
+        ]
+
+    def _add(self, file: DumpFile) -> None:
+        if file.call_us != self._call_us:
+            self._call_us, self._step, self._calls = file.call_us, self._calls, self._calls + 1
+        is_new = file > self._stored
+        # The graphs and calls that are stored already still name the nodes and steps of the rest.
+        if is_new or not file.is_tensor:
+            try:
+                self._convert(parse(debugger.Event, (self._folder / file.path).read_bytes()))
+            except InvalidError as error:
+                self._note_damage(f"{self._folder / file.path}: {error}, so it was skipped.")
+        self._read = file
+        if not is_new:
+            self._converter.take()
+        elif self._converter.is_full:
+            self._commit()
+
+    def _convert(self, event: debugger.Event) -> None:
+        match event.WhichOneof("what"):
+            case "graph":
+                self._converter.nodes.add_graph(parse(debugger.Graph, event.graph))
+            case "log":
+                self._step = step_of(call_of(event.log), self._calls - 1)
+            case "summary" if event.summary.values:
+                watched = event.summary.values[0]
+                watch = watch_of(watched)
+                self._converter.add_tensor(watch, watched.tensor, self._step, time_of(event))
+            case _:
+                raise InvalidError("it holds no graph, tensor or metadata")
+
+    def _note_damage(self, detail: str) -> None:
+        if len(self._report.damage) >= _DAMAGE_LISTED:
+            detail = f"{self._folder} has more damaged files."
+        if detail not in self._report.damage:
+            self._report.damage.append(detail)
+        self._converter.emit(gap(events.GAP_KIND_DAMAGED, detail, self._step))
+
+    def _commit(self) -> None:
+        drafts = self._converter.take()
+        for draft in drafts:
+            if draft is drafts[-1]:
+                self._cursor = json.dumps([self._read, self._converter.order]).encode()
+            self._sequence += 1
+            batch = draft.finish(self._report.run, self._writer, self._sequence)
+            batch.cursor = self._cursor
+            batch.finished = True  # A dump has no end mark.
+            self._uploader.send(batch)
+            self._report.traces += batch.trace_columns.count
+            self._report.nodes += len(batch.nodes)

@@ -1,0 +1,63 @@
+import contextlib
+import shutil
+
+import pytest
+
+from tensorblame.client.endpoint import Endpoint
+from tensorblame.client.uploader import Uploader
+from tensorblame.tfdbg.v1.importer import Importer
+from tests.support.processes import command
+
+
+@pytest.fixture
+def calls(recorded, tmp_path):
+    """What DumpingDebugWrapperSession wrote: a folder for each of two calls."""
+    return shutil.copytree(recorded.folder / "calls", tmp_path / "calls")
+
+
+@pytest.fixture
+def importer(calls, server):
+    with contextlib.closing(Endpoint(server=server)) as endpoint:
+        yield lambda: Importer(calls, "run", Uploader(endpoint))
+
+
+def quiet(done, total):
+    pass
+
+
+def test_importing_again_adds_only_what_is_new(calls, importer, client, tmp_path):
+    second = max(calls.iterdir())
+    second.rename(tmp_path / "later")
+    first = importer().finish(quiet)
+    (tmp_path / "later").rename(second)
+    added = [importer().finish(quiet) for _ in range(2)]
+    assert first.nodes
+    assert [(report.traces, report.nodes) for report in added] == [(first.traces, 0), (0, 0)]
+    history = client.history("dumping")
+    assert (history["step"].tolist(), history["nan"].tolist()) == ([0, 1], [0, 1])
+    assert client.value("dumping", step=0) == 2
+
+
+def test_a_growing_dump_keeps_back_the_call_that_may_be_writing(importer, client):
+    following = importer()
+    following.catch_up(quiet, growing=True)
+    assert len(client.traces("dumping").traces) == 1
+    following.finish(quiet)
+    assert len(client.traces("dumping").traces) == 2
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 20])
+def test_a_damaged_file_is_reported_and_the_rest_stored(calls, importer, client, kept_bytes):
+    damaged = min(calls.glob("*/*/dumping_0_*"))
+    damaged.write_bytes(damaged.read_bytes()[:kept_bytes])
+    [damage] = importer().finish(quiet).damage
+    reply = client.traces("dumping")
+    assert [trace.step for trace in reply.traces] == [1]
+    assert damaged.name in damage
+    assert damaged.name in reply.notes[0]
+
+
+def test_the_command_names_the_run_and_says_how_to_get_stacks(calls, sqlite_url):
+    done = command("import", calls, "--db", sqlite_url)
+    assert done.stdout.startswith("Run calls-")
+    assert "Recorder" in done.stderr
