@@ -67,6 +67,8 @@ def _private_server(db: str | None) -> Iterator[str]:
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        # It does no linear algebra, and NumPy would start a thread for each core.
+        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
     )
     owner = os.getpid()
     assert child.stdin

@@ -5,6 +5,7 @@ line of JSON, and serves until another line comes or the input closes. So it end
 """
 
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -12,11 +13,18 @@ import sys
 import tempfile
 
 from tensorblame.errors import TensorblameError
-from tensorblame.server.app import Server
-from tensorblame.store.schema import open_database
 
 
 def main() -> None:
+    # Every command waits for this process to start and to end. Modules hold no garbage, so the
+    # collector is kept off them.
+    gc.disable()
+    from tensorblame.server.app import Server
+    from tensorblame.store.schema import open_database
+
+    gc.freeze()
+    gc.enable()
+
     # The parent reports its own warnings.
     logging.basicConfig(level=logging.ERROR)
     # Only this user can enter the folder, and so reach the socket. A socket's path is limited to

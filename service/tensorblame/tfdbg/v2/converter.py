@@ -15,7 +15,7 @@ from tensorblame.tfdbg.v2.sources import Sources
 from tensorblame.v1 import events_pb2 as events
 
 # Enough traces to compress well, in little memory. Other events grow when they are parsed.
-_TRACE_CHUNK, _OTHER_CHUNK = 16 * limits.MIB, 4 * limits.MIB
+_TRACE_CHUNK, _OTHER_CHUNK = 8 * limits.MIB, limits.MIB
 _DAMAGE_LISTED = 20
 
 # A draft, and the cursor that holds once it is stored.
