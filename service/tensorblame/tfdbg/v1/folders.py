@@ -30,9 +30,12 @@ def find_roots(folder: Path) -> set[Path]:
     return {path.parent for pattern in patterns for path in folder.glob(pattern) if _time(path)}
 
 
-def list_files(folder: Path, root: Path) -> list[DumpFile]:
+def list_files(folder: Path, root: Path, since_us: int) -> list[DumpFile]:
+    """Empty if the root's last call began before `since_us`."""
     metadata = [path for path in root.glob(f"{_METADATA}*") if _time(path)]
     calls = sorted(map(_time, metadata))
+    if not calls or calls[-1] < since_us:
+        return []
     files = []
     for path in [*metadata, *root.glob(f"{_DEVICE}*/**/*")]:
         if (time_us := _time(path)) and path.is_file():

@@ -7,7 +7,7 @@ from pathlib import Path
 from tensorblame import limits
 from tensorblame.client.draft import gap
 from tensorblame.client.uploader import Uploader
-from tensorblame.errors import InvalidError, TensorblameError
+from tensorblame.errors import InvalidError, NotFoundError, TensorblameError
 from tensorblame.ids import stable_id
 from tensorblame.text import storable
 from tensorblame.tfdbg.v1 import debugger_pb2 as debugger
@@ -25,12 +25,15 @@ _NO_STACKS = (
 
 
 class Importer:
-    """The folder must hold a dump. The cursor holds the last file stored, and the next order."""
+    """The cursor holds the last file that is stored, and the order of the next trace."""
 
     def __init__(self, folder: Path, run: str, uploader: Uploader) -> None:
         """With no `run`, the name is the folder's and the time at which the dump began."""
         self._folder, self._uploader = folder.resolve(), uploader
-        first = min(self._list())
+        self._read = DumpFile(0, False, 0, "")
+        if not (files := self._list()):
+            raise NotFoundError(f"{folder} holds no tfdbg v1 dump.")
+        first = files[0]
         started = time.strftime("%Y%m%d-%H%M%S", time.gmtime(first.call_us // 10**6))
         name = storable(self._folder.name)[: limits.RUN_NAME_CHARS - 20]
         self._report = Report(run or f"{name}-{started}", processes=1)
@@ -44,11 +47,10 @@ class Importer:
         last, order = json.loads(position.cursor or '[[0, false, 0, ""], 0]')
         self._stored = DumpFile(*last)
         self._converter = Converter(order=order)
-        self._read = DumpFile(0, False, 0, "")
         self._call_us, self._calls, self._step = 0, 0, 0
 
     def catch_up(self, progress: Progress, growing: bool = False) -> None:
-        files = sorted(file for file in self._list() if file > self._read)
+        files = self._list()
         if growing:  # The last call may still be writing, and in no order.
             files = [file for file in files if file.call_us < files[-1].call_us]
         try:
@@ -66,9 +68,10 @@ class Importer:
         return self._report
 
     def _list(self) -> list[DumpFile]:
-        return [
-            file for root in find_roots(self._folder) for file in list_files(self._folder, root)
-        ]
+        """The files that have not been read, in order."""
+        roots = find_roots(self._folder)
+        files = (f for root in roots for f in list_files(self._folder, root, self._read.call_us))
+        return sorted(file for file in files if file > self._read)
 
     def _add(self, file: DumpFile) -> None:
         if file.call_us != self._call_us:
