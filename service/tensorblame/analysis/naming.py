@@ -1,6 +1,8 @@
 """Finds the node or tensor that a user means, and names those of an answer."""
 
+import heapq
 import re
+import textwrap
 
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.suggest import nearest
@@ -11,6 +13,7 @@ from tensorblame.v1 import graph_pb2 as api
 
 _WITH_SLOT = re.compile(r"(.+):([0-9]{1,9})", re.DOTALL)
 _MOST_CHOICES = 8
+_MOST_COMPARED = 500
 
 
 def find_node(run: RunView, query: api.NodeQuery) -> tuple[reads.Node, int | None]:
@@ -22,8 +25,7 @@ def find_node(run: RunView, query: api.NodeQuery) -> tuple[reads.Node, int | Non
         name, slot = parts[1], int(parts[2])
     named = [node for node in run.nodes.values() if node.name == name]
     if not named:
-        names = (node.name for node in run.nodes.values())
-        hint = nearest(name, names, "`tensorblame nodes` lists them.")
+        hint = nearest(name, _candidates(run, name), "`tensorblame nodes` lists them.")
         raise NotFoundError(f"Run {run.name!r} has no node {name[:300]!r}. {hint}")
     if query.id:
         meant = [node for node in named if node.id == query.id]
@@ -49,6 +51,13 @@ def node_or_unknown(run: RunView, node_id: int) -> reads.Node:
 
 def tensor_name(run: RunView, node_id: int, slot: int) -> str:
     return f"{node_or_unknown(run, node_id).name}:{slot}"
+
+
+def _candidates(run: RunView, typed: str) -> list[str]:
+    """The names that hold most pieces of it. Comparing all of a large graph takes seconds."""
+    pieces = textwrap.wrap(typed[-300:], 4)
+    names = sorted({node.name for node in run.nodes.values()})
+    return heapq.nlargest(_MOST_COMPARED, names, lambda name: sum(p in name for p in pieces))
 
 
 def _choices(run: RunView, nodes: list[reads.Node]) -> str:

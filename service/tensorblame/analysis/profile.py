@@ -13,7 +13,7 @@ from tensorblame.analysis.nodes import none_matches
 from tensorblame.analysis.ordering import directed
 from tensorblame.analysis.paging import page
 from tensorblame.analysis.patterns import matcher
-from tensorblame.analysis.remedies import with_remedy
+from tensorblame.analysis.remedies import require_sources, with_remedy
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.selection import Selection
 from tensorblame.analysis.source_text import find_file, line_range, lines_of, why_no_lines, within
@@ -75,6 +75,7 @@ def annotate_profile(
     wanted = line_range(request.min_line, request.max_line)
     run = RunView.named(connection, request.run)
     times = _times(Selection(run, request.filter.scope))
+    require_sources(run)
     file = find_file(run, request.file)
     text = lines_of(run, file)
     timed = defaultdict(list)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tensorblame.analysis.run_view import RunView
+from tensorblame.errors import NotFoundError
 
 Lack = Literal["traces", "health", "values", "times", "stacks"]
 
@@ -26,6 +27,12 @@ _BY_HAND: dict[Lack, str] = {
     "values": "`Writer.trace(..., keep_value=True)` stores one.",
     "times": f"`tensorblame.trace(profile=True)` and `{_RECORDER}` record them.",
 }
+
+
+def require_sources(run: RunView) -> None:
+    if not run.files:
+        finding = f"Run {run.name!r} recorded no stacks and no source files."
+        raise NotFoundError(with_remedy(finding, run, "stacks"))
 
 
 def with_remedy(finding: str, run: RunView, lack: Lack) -> str:

@@ -9,6 +9,7 @@ import typer
 from tensorblame import limits
 from tensorblame.cli.figures import TimeUnit
 from tensorblame.client.inspection import HealthFilter
+from tensorblame.text import encodable
 
 _WHERE = "Where the runs are"
 _INT32_MAX = 2**31 - 1
@@ -68,7 +69,7 @@ MaxLine = Annotated[int, number("The line before which to stop.")]
 
 def pattern(help: str, *names: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(
-        *names, metavar="RE", help=help, show_default=False
+        *names, metavar="RE", callback=encodable, help=help, show_default=False
     )
     return option
 

@@ -366,7 +366,8 @@ class WalkGraphResponse(google.protobuf.message.Message):
     @property
     def branches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Branch]:
         """The tree below the root, each parent before its children. A node's children are listed once,
-        where it is nearest to the root, so there is at most one branch to an edge.
+        where it is nearest to the root, so there is at most one branch to an edge. A page token is a
+        position in the tree, which a live run's new nodes can shift.
         """
 
     @property

@@ -120,6 +120,7 @@ def every_client(folder, listener):
     twice(wrapped(streaming, f"{listener}/summary", watching("DebugNumericSummary")), "summary")
     twice(wrapped(streaming, f"{listener}/nans", watching("DebugNanCount")), "nans")
     twice(wrapped(dumping_wrapper.DumpingDebugWrapperSession, f"{folder}/calls"), "dumping")
+    twice(hooked(hooks.DumpingDebugHook(f"{folder}/hooked")), "dumping_hook")
 
 
 def recorder_beside_a_stream(server, listener):

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tensorblame import NotFoundError
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.uploader import Uploader
 from tensorblame.tfdbg.v1.importer import Importer
@@ -57,7 +58,12 @@ def test_a_damaged_file_is_reported_and_the_rest_stored(calls, importer, client,
     assert damaged.name in reply.notes[0]
 
 
-def test_the_command_names_the_run_and_says_how_to_get_stacks(calls, sqlite_url):
-    done = command("import", calls, "--db", sqlite_url)
-    assert done.stdout.startswith("Run calls-")
+def test_the_command_names_the_run_and_says_how_to_get_stacks(
+    recorded, shared_server, shared_client
+):
+    done = command("import", recorded.folder / "hooked", "--server", shared_server)
+    assert done.stdout.startswith("Run hooked-")
     assert "Recorder" in done.stderr
+    assert shared_client.history("dumping_hook")["step"].tolist() == [0, 1]
+    with pytest.raises(NotFoundError, match="Recorder"):
+        shared_client.annotate_profile("program.py")

@@ -47,7 +47,7 @@ def annotate(
 ) -> None:
     """Show a file with the ops that each line made, their traces, and their NaNs and Infs.
 
-    With --profile, show their time instead. The options that follow it here apply to that alone.
+    With --profile, show their time instead. The filters from --node to --rank need it.
     """
     fold = not (all_lines or max_line)
     where: dict[str, Any] = {
