@@ -9,6 +9,17 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "alerts",
+        sa.Column("run_id", sa.Integer(), nullable=False),
+        sa.Column("writer_id", sa.BigInteger(), nullable=False),
+        sa.Column("kind", sa.Integer(), nullable=False),
+        sa.Column("step", sa.BigInteger(), nullable=False),
+        sa.Column("raised_us", sa.BigInteger(), nullable=False),
+        sa.Column("detail", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("run_id", "writer_id", "kind", "step", name=op.f("pk_alerts")),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
         "file_indexes",
         sa.Column("run_id", sa.Integer(), nullable=False),
         sa.Column("writer_id", sa.BigInteger(), nullable=False),
@@ -121,6 +132,28 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_table(
+        "step_health",
+        sa.Column("run_id", sa.Integer(), nullable=False),
+        sa.Column("writer_id", sa.BigInteger(), nullable=False),
+        sa.Column("step", sa.BigInteger(), nullable=False),
+        sa.Column("first_us", sa.BigInteger(), nullable=False),
+        sa.Column("traces", sa.BigInteger(), nullable=False),
+        sa.Column("measured", sa.BigInteger(), nullable=False),
+        sa.Column("non_finite", sa.BigInteger(), nullable=False),
+        sa.Column("bad_losses", sa.BigInteger(), nullable=False),
+        sa.Column("bad_gradients", sa.BigInteger(), nullable=False),
+        sa.Column("bad_weights", sa.BigInteger(), nullable=False),
+        sa.Column("skipped_gradients", sa.BigInteger(), nullable=False),
+        sa.Column("losses", sa.BigInteger(), nullable=False),
+        sa.Column("gradients", sa.BigInteger(), nullable=False),
+        sa.Column("weights", sa.BigInteger(), nullable=False),
+        sa.Column("loss_sum", sa.Double(), nullable=False),
+        sa.Column("gradient_squares", sa.Double(), nullable=False),
+        sa.Column("weight_squares", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("run_id", "writer_id", "step", name=op.f("pk_step_health")),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
         "tensor_totals",
         sa.Column("run_id", sa.Integer(), nullable=False),
         sa.Column("writer_id", sa.BigInteger(), nullable=False),
@@ -132,6 +165,8 @@ def upgrade() -> None:
         sa.Column("nan", sa.BigInteger(), nullable=False),
         sa.Column("inf", sa.BigInteger(), nullable=False),
         sa.Column("first_us", sa.BigInteger(), nullable=False),
+        sa.Column("first_bad_step", sa.BigInteger(), nullable=False),
+        sa.Column("first_bad_order", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint(
             "run_id", "writer_id", "node_id", "slot", name=op.f("pk_tensor_totals")
         ),
@@ -155,6 +190,7 @@ def upgrade() -> None:
         sa.Column("framework", sa.Text(), nullable=False),
         sa.Column("rank", sa.Integer(), nullable=False),
         sa.Column("tags", sa.JSON(), nullable=False),
+        sa.Column("first_seen_us", sa.BigInteger(), nullable=False),
         sa.Column("last_seen_us", sa.BigInteger(), nullable=False),
         sa.Column("last_sequence", sa.BigInteger(), nullable=False),
         sa.Column("last_step", sa.BigInteger(), nullable=False),
@@ -162,6 +198,7 @@ def upgrade() -> None:
         sa.Column("traces", sa.BigInteger(), nullable=False),
         sa.Column("measured", sa.BigInteger(), nullable=False),
         sa.Column("non_finite", sa.BigInteger(), nullable=False),
+        sa.Column("vitals", sa.BigInteger(), nullable=False),
         sa.Column("cursor", sa.LargeBinary(), nullable=False),
         sa.Column("finished", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("run_id", "id", name=op.f("pk_writers")),

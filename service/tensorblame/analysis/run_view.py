@@ -11,7 +11,9 @@ from tensorblame.store import reads
 from tensorblame.store.database import Connection
 from tensorblame.v1 import events_pb2 as events
 
-NO_RUNS = "No run is stored yet. Record one with `tensorblame import DIR`."
+NO_RUNS = (
+    "No run is stored yet. Record one with `tensorblame run SCRIPT` or `tensorblame import DIR`."
+)
 
 
 class RunView:

@@ -12,6 +12,7 @@ from tensorblame.v1 import events_pb2 as events
 
 COUNTS = ("size", "nan", "negative_inf", "positive_inf", "negative", "zero")
 MAGNITUDES = ("min", "max", "norm")
+DAMAGE_ROLES = (events.ROLE_LOSS, events.ROLE_GRADIENT, events.ROLE_WEIGHT)
 
 # The fields of the Trace message. `layout` is an index into the table's layouts.
 ROW = np.dtype(
@@ -79,6 +80,10 @@ class Traces:
     @property
     def non_finite(self) -> Mask:
         return np.asarray(self.rows["health"] == events.HEALTH_NON_FINITE)
+
+    @property
+    def damage(self) -> Mask:
+        return self.non_finite & np.isin(self.rows["role"], DAMAGE_ROLES)
 
     def where(self, keep: Mask) -> "Traces":
         inputs = self.inputs[np.repeat(keep, self.rows["input_count"])]

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from tensorblame.columns import executions, trace_wire
 from tensorblame.columns.codec import Rows
 from tensorblame.columns.traces import Traces
-from tensorblame.store import definitions, log, tables, totals
+from tensorblame.store import alerts, definitions, health, log, tables, totals
 from tensorblame.store.database import Connection, Database
 from tensorblame.v1 import events_pb2 as events
 
@@ -15,7 +15,11 @@ def project(
 ) -> None:
     """Folds in one entry of the log, which the other arguments hold in decoded form."""
     definitions.project(connection, entry.run_id, batch)
+    before = alerts.writer_before(connection, entry)
     totals.project(connection, entry, batch, traces, executed)
+    if len(traces):
+        health.project(connection, {"run_id": entry.run_id, "writer_id": entry.writer_id}, traces)
+    alerts.project(connection, entry, before, traces, batch.finished)
 
 
 def rebuild(database: Database) -> int:

@@ -23,6 +23,7 @@ class Writer(NamedTuple):
     rank: int
     framework: str
     tags: dict[str, str]
+    first_seen_us: int
     last_seen_us: int
     last_sequence: int
     last_step: int
@@ -30,6 +31,7 @@ class Writer(NamedTuple):
     traces: int
     measured: int
     non_finite: int
+    vitals: int
     finished: bool
 
 

@@ -76,8 +76,10 @@ writers = _projection(
     *_columns(Text, "host", "framework"),
     *_columns(Integer, "rank"),
     *_columns(sa.JSON, "tags"),
-    *_columns(BigInteger, "last_seen_us", "last_sequence", "last_step"),
+    *_columns(BigInteger, "first_seen_us", "last_seen_us", "last_sequence", "last_step"),
     *_columns(BigInteger, "batches", "traces", "measured", "non_finite"),
+    # Measured traces of a loss, gradient or weight.
+    *_columns(BigInteger, "vitals"),
     *_columns(LargeBinary, "cursor"),
     *_columns(Boolean, "finished"),
 )
@@ -134,6 +136,8 @@ tensor_totals = _projection(
     # Numbers of traces.
     *_columns(BigInteger, "traces", "measured", "non_finite", "nan", "inf"),
     *_columns(BigInteger, "first_us"),
+    # Of the first non-finite trace. Both are limits.LARGEST_NUMBER if there is none.
+    *_columns(BigInteger, "first_bad_step", "first_bad_order"),
 )
 
 node_totals = _projection(
@@ -142,6 +146,27 @@ node_totals = _projection(
     _key("node_id"),
     # `profiled` counts the executions that were timed.
     *_columns(BigInteger, "executions", "profiled", "op_ns", "exec_ns", "first_us"),
+)
+
+step_health = _projection(
+    "step_health",
+    _key("writer_id"),
+    # -1 for the traces that have none.
+    _key("step"),
+    *_columns(BigInteger, "first_us", "traces", "measured", "non_finite"),
+    *_columns(BigInteger, "bad_losses", "bad_gradients", "bad_weights", "skipped_gradients"),
+    # The finite ones whose figures are known, and the sums of those figures.
+    *_columns(BigInteger, "losses", "gradients", "weights"),
+    *_columns(sa.Double, "loss_sum", "gradient_squares", "weight_squares"),
+)
+
+alerts = _projection(
+    "alerts",
+    _key("writer_id"),
+    _key("kind", Integer),
+    _key("step"),
+    *_columns(BigInteger, "raised_us"),
+    *_columns(Text, "detail"),
 )
 
 # Where in the log to find traces, and values.

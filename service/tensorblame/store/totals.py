@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorblame import limits
 from tensorblame.columns.codec import UNKNOWN, Rows
 from tensorblame.columns.traces import Traces, group_rows
 from tensorblame.ids import stable_id
@@ -53,6 +54,7 @@ def _count_writer(
         "traces": len(traces),
         "measured": int(np.count_nonzero(traces.rows["health"])),
         "non_finite": int(np.count_nonzero(traces.non_finite)),
+        "vitals": int(np.count_nonzero(traces.rows["role"] * traces.rows["health"])),
     }
     highest = {
         "last_seen_us": entry.received_us,
@@ -64,6 +66,7 @@ def _count_writer(
     row = {
         "run_id": entry.run_id,
         "id": info.id,
+        "first_seen_us": entry.received_us,
         "host": info.host,
         "rank": info.rank,
         "framework": info.framework,
@@ -85,8 +88,11 @@ def _count_tensors(connection: Connection, writer: Row, traces: Traces) -> None:
         "inf": (rows["negative_inf"] > 0) | (rows["positive_inf"] > 0),
     }
     keys = {"node_id": rows["node"], "slot": rows["slot"]}
-    totals = summed(writer, keys, sums, least={"first_us": rows["time_us"]})
-    accumulate(connection, tables.tensor_totals, totals, add=sums, least=["first_us"])
+    least = {"first_us": rows["time_us"]}
+    for name in ("step", "order"):
+        least[f"first_bad_{name}"] = np.where(traces.non_finite, rows[name], limits.LARGEST_NUMBER)
+    totals = summed(writer, keys, sums, least)
+    accumulate(connection, tables.tensor_totals, totals, add=sums, least=least)
 
 
 def _count_executions(connection: Connection, writer: Row, rows: Rows) -> None:

@@ -102,7 +102,9 @@ class RunSummary(google.protobuf.message.Message):
     updated_us: builtins.int
     writers: builtins.int
     steps: builtins.int
-    """One more than the highest step. Zero if no trace has a step."""
+    """One more than the highest step, not counting ops that trail the last update. Zero if no trace
+    has a step.
+    """
     traces: builtins.int
     measured_traces: builtins.int
     """Traces whose elements were looked at, and those of them that hold a NaN or an infinity."""

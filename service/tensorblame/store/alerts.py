@@ -1,0 +1,144 @@
+"""Raises alerts as events arrive. They follow from the log, so a rebuild raises the same ones."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from tensorblame.columns.traces import Traces
+from tensorblame.store import health, tables
+from tensorblame.store.database import Connection
+from tensorblame.store.health import StepHealth
+from tensorblame.store.log import Entry
+from tensorblame.store.reads import records, select_fields
+from tensorblame.store.upsert import insert_new
+from tensorblame.v1 import blame_pb2 as api
+
+SILENCE_US = 300 * 1_000_000
+
+_BASELINE_STEPS, _LEAST_BASELINE_STEPS = 20, 3
+_EXPLOSION = 100
+# Adam's usual epsilon: beneath it even Adam stops moving.
+_VANISHED_NORM, _VANISHED_STEPS = 1e-8, 5
+_STALLED_STEPS = 10
+
+# Given a step and those before it, what is wrong with it, if anything.
+Rule = Callable[[Sequence[StepHealth]], str | None]
+
+
+class Alert(NamedTuple):
+    writer_id: int
+    kind: api.AlertKind.ValueType
+    step: int
+    raised_us: int
+    detail: str
+
+
+class Before(NamedTuple):
+    """A writer as it was before a batch."""
+
+    last_step: int
+    last_seen_us: int
+    finished: bool
+
+
+def writer_before(connection: Connection, entry: Entry) -> Before | None:
+    query = select_fields(Before, tables.writers, entry.run_id).filter_by(id=entry.writer_id)
+    return next(iter(records(connection, Before, query)), None)
+
+
+def project(
+    connection: Connection, entry: Entry, before: Before | None, traces: Traces, finished: bool
+) -> None:
+    """After the batch's health has been projected."""
+    found = []
+    if before and not before.finished and entry.received_us - before.last_seen_us > SILENCE_US:
+        found.append(silence(entry.writer_id, before.last_step, before.last_seen_us))
+
+    steps = traces.rows["step"][traces.rows["role"] != 0]
+    newest = before.last_step if before else -1
+    if len(steps) or finished:
+        first = int(steps.min(initial=newest) if before else steps.min(initial=2**62))
+        last = int(steps.max(initial=newest))
+        wanted = range(first - _BASELINE_STEPS - 1, last + 1)
+        history = health.steps(connection, entry.run_id, entry.writer_id, wanted)
+        for kind, rule in _RULES.items():
+            # The last step's norms may be only in part here. Damage cannot be undone by the rest.
+            upto = last + (finished or kind == api.ALERT_KIND_DAMAGE)
+            for step, detail in _onsets(rule, history, range(first, upto)):
+                found.append(Alert(entry.writer_id, kind, step, entry.received_us, detail))
+    insert_new(connection, tables.alerts, [{"run_id": entry.run_id, **a._asdict()} for a in found])
+
+
+def silence(writer_id: int, last_step: int, last_seen_us: int) -> Alert:
+    detail = (
+        f"The writer sent nothing for {SILENCE_US // 60_000_000} minutes, and had not finished."
+    )
+    return Alert(
+        writer_id, api.ALERT_KIND_SILENT_WRITER, last_step, last_seen_us + SILENCE_US, detail
+    )
+
+
+def stored(connection: Connection, run_id: int) -> list[Alert]:
+    return records(connection, Alert, select_fields(Alert, tables.alerts, run_id))
+
+
+def first_damage(connection: Connection, run_id: int) -> dict[int, int]:
+    """For each writer that has damage, the first step with any."""
+    alert = tables.alerts.c
+    query = sa.select(alert.writer_id, sa.func.min(alert.step)).group_by(alert.writer_id)
+    rows = connection.execute(query.filter_by(run_id=run_id, kind=api.ALERT_KIND_DAMAGE))
+    return dict(rows.all())
+
+
+def _onsets(rule: Rule, history: Sequence[StepHealth], steps: range) -> list[tuple[int, str]]:
+    details = [rule(history[max(at - _BASELINE_STEPS, 0) : at + 1]) for at in range(len(history))]
+    return [
+        (step.step, detail)
+        for step, detail, earlier in zip(history, details, [None, *details], strict=False)
+        if detail and not earlier and step.step in steps
+    ]
+
+
+def _damage(steps: Sequence[StepHealth]) -> str | None:
+    now = steps[-1]
+    parts = {"loss": now.bad_losses, "gradients": now.bad_gradients, "weights": now.bad_weights}
+    hit = [name for name, count in parts.items() if count]
+    return (
+        f"NaN or infinity reached the {hit[0]}. `tensorblame why` names the line." if hit else None
+    )
+
+
+def _exploding(steps: Sequence[StepHealth]) -> str | None:
+    norm = steps[-1].gradient_norm
+    earlier = [each for step in steps[:-1] if (each := step.gradient_norm)]
+    if norm and len(earlier) >= _LEAST_BASELINE_STEPS:
+        usual = statistics.median(earlier)
+        if norm > _EXPLOSION * usual:
+            return (
+                f"The gradient norm is {norm:.3g}, against about {usual:.3g} in the steps before."
+            )
+    return None
+
+
+def _vanishing(steps: Sequence[StepHealth]) -> str | None:
+    norms = (step.gradient_norm for step in steps[-_VANISHED_STEPS:])
+    if len(steps) >= _VANISHED_STEPS and all(n is not None and n < _VANISHED_NORM for n in norms):
+        return f"The gradient norm has been below {_VANISHED_NORM:g} for {_VANISHED_STEPS} steps."
+    return None
+
+
+def _stalled(steps: Sequence[StepHealth]) -> str | None:
+    norms = {step.weight_norm for step in steps[-_STALLED_STEPS:]}
+    if len(steps) >= _STALLED_STEPS and len(norms) == 1 and None not in norms:
+        return f"The weights' norm has not changed at all for {_STALLED_STEPS} steps."
+    return None
+
+
+_RULES: dict[api.AlertKind.ValueType, Rule] = {
+    api.ALERT_KIND_DAMAGE: _damage,
+    api.ALERT_KIND_EXPLODING_GRADIENTS: _exploding,
+    api.ALERT_KIND_VANISHING_GRADIENTS: _vanishing,
+    api.ALERT_KIND_STALLED_WEIGHTS: _stalled,
+}

@@ -1,0 +1,92 @@
+"""Health by step and writer: projected from traces, and read by alerts, `why` and dashboards."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+
+from tensorblame.columns.traces import Traces
+from tensorblame.store import tables
+from tensorblame.store.database import Connection
+from tensorblame.store.reads import records, select_fields
+from tensorblame.store.totals import summed
+from tensorblame.store.upsert import Row, accumulate
+from tensorblame.v1 import events_pb2 as events
+
+# SQLite has no NaN, and PostgreSQL refuses to overflow. So sums hold finite figures only, cut off
+# here, and counts hold the rest.
+_LARGEST = 1e140
+
+
+class StepHealth(NamedTuple):
+    writer_id: int
+    step: int
+    non_finite: int
+    bad_losses: int
+    bad_gradients: int
+    bad_weights: int
+    skipped_gradients: int
+    losses: int
+    gradients: int
+    weights: int
+    loss_sum: float
+    gradient_squares: float
+    weight_squares: float
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool(self.bad_losses or self.bad_gradients or self.bad_weights)
+
+    @property
+    def loss(self) -> float | None:
+        return self.loss_sum / self.losses if self.losses and not self.bad_losses else None
+
+    @property
+    def gradient_norm(self) -> float | None:
+        is_known = self.gradients and not self.bad_gradients
+        return math.sqrt(self.gradient_squares) if is_known else None
+
+    @property
+    def weight_norm(self) -> float | None:
+        return math.sqrt(self.weight_squares) if self.weights and not self.bad_weights else None
+
+
+def project(connection: Connection, writer: Row, traces: Traces) -> None:
+    rows, bad = traces.rows, traces.non_finite
+    role = np.ascontiguousarray(rows["role"])
+    sums = {
+        "traces": np.ones(len(rows), np.bool_),
+        "measured": rows["health"] != events.HEALTH_UNSPECIFIED,
+        "non_finite": bad,
+        "skipped_gradients": role == events.ROLE_SKIPPED_GRADIENT,
+    }
+    for counted, total, wanted, figure in (
+        ("losses", "loss_sum", events.ROLE_LOSS, "min"),
+        ("gradients", "gradient_squares", events.ROLE_GRADIENT, "norm"),
+        ("weights", "weight_squares", events.ROLE_WEIGHT, "norm"),
+    ):
+        sums[f"bad_{counted}"] = (role == wanted) & bad
+        sums[counted] = (role == wanted) & ~bad & ~np.isnan(rows[figure])
+        known = np.clip(rows[figure][sums[counted]], -_LARGEST, _LARGEST)
+        sums[total] = np.zeros(len(rows))
+        sums[total][sums[counted]] = known if figure == "min" else known**2
+    totals = summed(writer, {"step": rows["step"]}, sums, least={"first_us": rows["time_us"]})
+    accumulate(connection, tables.step_health, totals, add=sums, least=["first_us"])
+
+
+def steps(connection: Connection, run_id: int, writer_id: int, wanted: range) -> list[StepHealth]:
+    health = tables.step_health.c
+    query = select_fields(StepHealth, tables.step_health, run_id).order_by(health.step)
+    within = health.step.between(wanted.start, wanted.stop - 1)
+    return records(connection, StepHealth, query.where(health.writer_id == writer_id, within))
+
+
+def last_checked_step(connection: Connection, run_id: int, writer_id: int) -> int | None:
+    """The last with a loss, a gradient or a weight. What a script does after it is no step."""
+    health = tables.step_health.c
+    checked = ("losses", "gradients", "weights", "bad_losses", "bad_gradients", "skipped_gradients")
+    query = sa.select(health.step).filter_by(run_id=run_id, writer_id=writer_id)
+    query = query.where(sa.or_(*(health[name] > 0 for name in checked)))
+    step: int | None = connection.scalar(query.order_by(health.step.desc()).limit(1))
+    return step
