@@ -13,7 +13,9 @@ from tensorblame.errors import TensorblameError
 from tensorblame.v1 import events_pb2 as events
 
 _GATHER_SECONDS = 1.0
-_MOST_WAITING = 4
+_MOST_WAITING = 8
+# A mask makes every step non-finite, and a step can be very short.
+_URGENT_SECONDS = 0.1
 
 
 class Outbox:
@@ -37,6 +39,11 @@ class Outbox:
         self._thread = threading.Thread(target=self._work, name="tensorblame-outbox", daemon=True)
         self._thread.start()
 
+    @property
+    def is_backed_up(self) -> bool:
+        """One who must not wait stops adding observations, which leaves room for definitions."""
+        return len(self._waiting) >= _MOST_WAITING // 2
+
     def add(self, event: Event) -> None:
         self._put(Draft.add, event)
 
@@ -55,7 +62,7 @@ class Outbox:
             wanted = self._delivered + len(self._waiting)
             self._wait_for(lambda: self._delivered >= wanted)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Delivers the rest, and marks the writer finished."""
         if os.getpid() != self._process:
             return  # A fork that exits leaves the rest to its parent.
@@ -64,7 +71,7 @@ class Outbox:
                 return
             self._closed = True
             self._seal()
-            self._wait_for(lambda: not self._waiting)
+            self._wait_for(lambda: not self._waiting, timeout)
 
     def _put(self, add: Callable[[Draft, Any], None], item: Any, urgent: bool = False) -> None:
         self._refuse_a_fork()
@@ -89,8 +96,9 @@ class Outbox:
         self._draft, self._urgent = Draft(), False
         self._changed.notify_all()
 
-    def _wait_for(self, ready: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: self._error or ready())
+    def _wait_for(self, ready: Callable[[], bool], timeout: float | None = None) -> None:
+        if not self._changed.wait_for(lambda: self._error or ready(), timeout):
+            raise TensorblameError("The last events could not be delivered in time.")
         if self._error:
             raise self._error
 
@@ -113,3 +121,4 @@ class Outbox:
                 self._waiting.popleft()
                 self._delivered += 1
                 self._changed.notify_all()
+                self._changed.wait_for(lambda: self._waiting or self._closed, _URGENT_SECONDS)

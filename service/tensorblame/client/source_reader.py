@@ -15,6 +15,7 @@ _INSTALLED = re.compile(
     r"""/(site|dist)-packages/
     | /lib(64)?/python\d\.\d+t?/
     | /tensorflow/python/          # a source or Bazel checkout
+    | /tensorblame/(capture|integrations)/
     | (^|/)<frozen[ ]              # the standard library's frozen modules
     """,
     re.VERBOSE,
