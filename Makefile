@@ -31,7 +31,7 @@ lint: $(VENV)/installed $(GENERATOR)/installed
 		&& export TENSORBLAME_DB=sqlite:///$$scratch/check.db && alembic upgrade head && alembic check
 
 demo: $(VENV)/installed
-	tensorblame demo
+	tensorblame demo --framework tensorflow
 
 bench: $(VENV)/installed
 	python benchmarks/import_dump.py

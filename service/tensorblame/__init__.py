@@ -1,7 +1,11 @@
-"""git blame for tensors. The names here are the public Python interface; submodules are not."""
+"""git blame for tensors.
 
-from tensorblame.client.analyzer import Client, connect
-from tensorblame.client.writer import Writer
+The names here and the callbacks in `tensorblame.integrations` are the public Python interface.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tensorblame.errors import (
     ConflictError,
     InvalidError,
@@ -10,13 +14,39 @@ from tensorblame.errors import (
     UnavailableError,
 )
 
+if TYPE_CHECKING:
+    from tensorblame.capture.tracer import Tracer, trace
+    from tensorblame.client.analyzer import Client, connect
+    from tensorblame.client.writer import Writer
+
 __all__ = [
     "Client",
     "ConflictError",
     "InvalidError",
     "NotFoundError",
     "TensorblameError",
+    "Tracer",
     "UnavailableError",
     "Writer",
     "connect",
+    "trace",
 ]
+
+# Loaded on first use, so that a traced script is the first to import NumPy, with its own settings.
+_HOMES = {
+    "Client": "client.analyzer",
+    "connect": "client.analyzer",
+    "Writer": "client.writer",
+    "Tracer": "capture.tracer",
+    "trace": "capture.tracer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorblame' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tensorblame.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

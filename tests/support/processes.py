@@ -55,3 +55,14 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "The condition never held."
         time.sleep(0.05)
     return result
+
+
+def torchrun(*words, **options):
+    """Two ranks on this machine."""
+    launcher = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    return python("-m", *launcher, *words, **options)

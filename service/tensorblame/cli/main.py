@@ -1,5 +1,6 @@
 """The `tensorblame` command."""
 
+import io
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -10,11 +11,14 @@ from rich.text import Text
 from tensorblame.cli.commands import (
     annotate,
     db,
+    demo,
     import_dump,
     node,
     nodes,
     profile,
+    run,
     runs,
+    send,
     serve,
     source,
     sources,
@@ -29,6 +33,9 @@ from tensorblame.errors import TensorblameError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _RECORD, _ASK, _INSPECT, _OPERATE = "Record", "Ask", "Inspect", "Operate"
+app.command(rich_help_panel=_RECORD, context_settings=run.CONTEXT)(run.run)
+app.command(rich_help_panel=_RECORD)(send.send)
+app.command(rich_help_panel=_RECORD)(demo.demo)
 app.command("import", rich_help_panel=_RECORD)(import_dump.import_dump)
 app.command(rich_help_panel=_ASK)(runs.runs)
 app.command(rich_help_panel=_ASK)(sources.sources)
@@ -72,6 +79,8 @@ def _top(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has every character.
     try:
         app(prog_name="tensorblame")
     except TensorblameError as error:

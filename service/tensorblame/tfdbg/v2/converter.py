@@ -1,10 +1,11 @@
 """Turns one process's files into batches, as far as they have been written."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from tensorblame import limits
 from tensorblame.client.draft import Draft, Event, gap
+from tensorblame.columns.codec import Ints, Rows
 from tensorblame.tfdbg.records import Chunk, RecordFile
 from tensorblame.tfdbg.v2 import ring
 from tensorblame.tfdbg.v2.eager import Eager
@@ -20,6 +21,7 @@ _DAMAGE_LISTED = 20
 
 # A draft, and the cursor that holds once it is stored.
 Piece = tuple[Draft, bytes]
+StepAt = Callable[[Ints], Ints | None]
 
 
 class Converter:
@@ -28,7 +30,11 @@ class Converter:
     All else that a conversion remembers comes back by reading up to the cursor again.
     """
 
-    def __init__(self, file_set: FileSet, cursor: bytes = b"") -> None:
+    def __init__(
+        self, file_set: FileSet, cursor: bytes = b"", step_at: StepAt = lambda _: None
+    ) -> None:
+        """`step_at` gives the steps of events from their times, where it knows better than we."""
+        self._step_at = step_at
         self.file_set = file_set
         self.files = {kind: RecordFile(file_set.path(kind)) for kind in KINDS}
         self._stored = json.loads(cursor or b'{"offsets": {}, "findings": []}')
@@ -117,11 +123,18 @@ class Converter:
             case "execution":
                 traces, executions, used = self._eager.read(chunk)
                 self.files[kind].unread(chunk, used)
+                self._set_steps(traces.rows, executions)
                 self._drafts[-1].add_traces(traces)
                 self._drafts[-1].add_executions(executions)
             case "graph_execution_traces":
                 traces = self._traces.read(chunk)
+                self._set_steps(traces.rows)
                 self._drafts[-1].add_traces(traces)
+
+    def _set_steps(self, *tables: Rows) -> None:
+        for rows in tables:
+            if (steps := self._step_at(rows["time_us"])) is not None:
+                rows["step"] = steps
 
     def _report(self, chunk: Chunk) -> None:
         room = max(_DAMAGE_LISTED - len(self.damage), 0)

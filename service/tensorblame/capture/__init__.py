@@ -1,0 +1,1 @@
+"""Turns a running program into events, and never harms it."""

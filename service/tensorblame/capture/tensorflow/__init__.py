@@ -1,0 +1,1 @@
+"""Capture for TensorFlow 2 and Keras."""

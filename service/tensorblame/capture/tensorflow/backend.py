@@ -1,0 +1,130 @@
+"""Starts and ends TensorFlow capture. Graph traces go only to files, so a thread follows those."""
+
+import atexit
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from tensorblame.capture.channel import Channel
+from tensorblame.capture.settings import Settings
+from tensorblame.capture.tensorflow.instrumenter import Instrumenter
+from tensorblame.capture.tensorflow.scratch import Scratch
+from tensorblame.client.draft import Draft
+from tensorblame.client.tally import GapTally
+from tensorblame.columns.codec import Ints
+from tensorblame.tfdbg.v2.converter import Converter
+from tensorblame.tfdbg.v2.file_set import find_file_sets
+from tensorblame.v1 import events_pb2 as events
+
+logger = logging.getLogger("tensorblame")
+
+_POLL_SECONDS = 1.0
+_MARKS_KEPT = 100_000
+_TORCH_ONLY = ("every", "modules", "profile", "values", "fault_values")
+_FILTERED = "Ops outside the `ops` filter were not measured."
+
+
+class Backend:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._channel = Channel(settings, f"tensorflow {tf.__version__}")
+        self._folder = Path(tempfile.mkdtemp(prefix="tensorblame-dump-"))
+        atexit.register(_remove, self._folder, os.getpid())
+        self._lock = threading.Lock()
+        self._gaps = GapTally()
+        # When each explicit step began, and its number.
+        self._marks: list[tuple[int, int]] = []
+        self._instrumenter = Instrumenter(self._folder, settings.ops, self._hidden)
+        self._instrumenter.start()
+        (self._file_set,) = find_file_sets(self._folder)
+        self._converter = Converter(self._file_set, step_at=self._step_at)
+        self._scratch = Scratch()
+        self._has_begun = False
+        self._stopping, self._followed = threading.Event(), threading.Event()
+        threading.Thread(target=self._work, name="tensorblame-follower", daemon=True).start()
+
+    def step(self, number: int) -> None:
+        with self._lock:
+            self._marks.append((time.time_ns() // 1000, number))
+            if len(self._marks) > 2 * _MARKS_KEPT:
+                del self._marks[:_MARKS_KEPT]
+
+    def stop(self, deadline: float) -> bool:
+        try:
+            self._instrumenter.stop()
+        finally:
+            self._stopping.set()
+            if not self._followed.wait(max(deadline - time.monotonic(), _POLL_SECONDS)):
+                logger.warning("tensorblame: the last traces were not read within exit_seconds.")
+        return self._channel.close(deadline)
+
+    def _hidden(self, detail: str) -> None:
+        with self._lock:
+            self._gaps.note(events.GAP_KIND_HIDDEN, detail)
+
+    def _step_at(self, times_us: Ints) -> Ints | None:
+        with self._lock:
+            if not self._marks:
+                return None
+            began, numbers = np.array([(0, max(self._marks[0][1] - 1, 0)), *self._marks]).T
+        return np.asarray(numbers[np.searchsorted(began, times_us, side="right") - 1])
+
+    def _work(self) -> None:
+        try:
+            while not self._stopping.wait(_POLL_SECONDS):
+                self._follow()
+            self._instrumenter.flush_traces()
+            self._follow()
+        except Exception as error:
+            logger.exception("tensorblame: following TensorFlow's dump failed. Training goes on.")
+            self._hidden(f"Tracing ended early with {type(error).__name__}.")
+            self._send_gaps()
+        finally:
+            self._followed.set()
+        # Functions that were traced keep their debug ops. What they write now is of no use.
+        while self._folder.exists():
+            sizes = self._file_set.sizes()
+            self._scratch.free({self._file_set.path(kind): size for kind, size in sizes.items()})
+            time.sleep(_POLL_SECONDS)
+
+    def _follow(self) -> None:
+        self._instrumenter.flush_definitions()
+        for draft, _ in self._converter.new_pieces():
+            if not draft.is_empty:
+                self._begin()
+                self._send(draft)
+            self._scratch.free({file.path: file.offset for file in self._converter.files.values()})
+        self._send_gaps()
+
+    def _begin(self) -> None:
+        """Only now is it clear that the program uses TensorFlow, and does not merely import it."""
+        if not self._has_begun:
+            self._has_begun = True
+            if ignored := [name for name in _TORCH_ONLY if getattr(self._settings, name)]:
+                logger.warning("tensorblame: TensorFlow capture ignores %s.", ", ".join(ignored))
+            if self._settings.ops:
+                with self._lock:
+                    self._gaps.note(events.GAP_KIND_SKIPPED, _FILTERED)
+
+    def _send_gaps(self) -> None:
+        draft = Draft()
+        with self._lock:
+            for gap in self._gaps.take():
+                draft.add(gap)
+        if not draft.is_empty:
+            self._send(draft)
+
+    def _send(self, draft: Draft) -> None:
+        self._channel.put(draft.finish(self._channel.run, self._channel.writer, sequence=0))
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

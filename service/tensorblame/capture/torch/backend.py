@@ -1,0 +1,82 @@
+"""Starts and ends PyTorch capture."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from tensorblame.capture.channel import Channel
+from tensorblame.capture.settings import Settings
+from tensorblame.capture.torch import internals
+from tensorblame.capture.torch.guard import Guard
+from tensorblame.capture.torch.hooks import Hooks
+from tensorblame.capture.torch.ops import Ops
+from tensorblame.capture.torch.recorder import Recorder
+from tensorblame.capture.torch.steps import Steps
+from tensorblame.errors import InvalidError
+
+_all_ops: weakref.WeakSet[Ops] = weakref.WeakSet()
+
+
+def _deactivate_in_child() -> None:
+    """A fork, such as a DataLoader's worker, has our hooks but none of our threads."""
+    for ops in _all_ops:
+        ops.is_active = False
+
+
+os.register_at_fork(after_in_child=_deactivate_in_child)
+
+
+class Backend:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._channel = Channel(settings, f"torch {torch.__version__}")
+        self._recorder = Recorder(settings, self._channel.outbox)
+        self._ops = Ops(settings, self._recorder)
+        _all_ops.add(self._ops)
+        every = 1 if settings.every is None else settings.every
+        self._steps = Steps(self._recorder, internals.OpMode(self._ops.handle), every)
+        self._hooks = Hooks(self._recorder, self._ops, self._steps)
+        with contextlib.ExitStack() as undo:
+            self._hooks.install(undo)
+            self._steps.sample()
+            self._undo = undo.pop_all()
+
+    def step(self, number: int) -> None:
+        def begin() -> None:
+            self._steps.is_explicit = True
+            self._steps.begin(number)
+
+        self._hooks.safely("a step's end", begin)
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        """Names modules from this one down, though it is never called as a whole."""
+        self._hooks.safely("naming modules", lambda: self._recorder.modules.adopt(model))
+
+    def guard(self, step: Callable[..., Any], model: Any) -> Callable[..., Any]:
+        models = [model] if isinstance(model, torch.nn.Module) else model
+        if not isinstance(models, Iterable) or not all(
+            isinstance(each, torch.nn.Module) for each in models
+        ):
+            raise InvalidError("model: must be a torch.nn.Module, or a list of them")
+        if self._settings.every is None:
+            self._steps.every = 0
+            self._steps.sample()
+        guard = Guard(step, list(models), self._recorder, self._ops, self._steps, self._hooks)
+
+        @functools.wraps(step, updated=())
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            return guard.run(*args, **kwargs)
+
+        return guarded
+
+    def stop(self, deadline: float) -> bool:
+        self._steps.trace_ops(False)
+        self._undo.close()
+        self._hooks.safely("the trace's end", lambda: self._steps.publish(is_last=True))
+        self._ops.is_active = False
+        return self._channel.close(deadline)

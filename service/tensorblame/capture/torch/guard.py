@@ -1,0 +1,167 @@
+"""Runs a step untraced, and again at op level if it went bad."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorblame.capture.torch import internals, vitals
+from tensorblame.capture.torch.hooks import Hooks
+from tensorblame.capture.torch.ops import CollectiveInReplayError, Ops
+from tensorblame.capture.torch.recorder import Recorder
+from tensorblame.capture.torch.snapshot import GradientsAside, Snapshot
+from tensorblame.capture.torch.steps import Steps
+from tensorblame.v1 import events_pb2 as events
+
+_NOT_REPRODUCED = (
+    "A replay did not reproduce the fault. It came from another rank, from compiled or "
+    "non-deterministic kernels, from gradients added up earlier, or from state not restored."
+)
+_UPDATED = "A bad step was not replayed, since the guarded function itself runs the optimizer."
+_SHARDED = "A bad step was not replayed, since a sharded model cannot run on one rank alone."
+
+
+class _Harm(NamedTuple):
+    loss: bool
+    gradients: bool
+
+
+@dataclass
+class _Start:
+    """What a replay needs of the moment before the step."""
+
+    snapshot: Snapshot
+    arguments: Any
+    first_check: int
+    updates: int
+
+
+class Guard:
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        models: Sequence[torch.nn.Module],
+        recorder: Recorder,
+        ops: Ops,
+        steps: Steps,
+        hooks: Hooks,
+    ) -> None:
+        self._step = step
+        self._recorder, self._ops, self._steps, self._hooks = recorder, ops, steps, hooks
+        modules = [module for model in models for module in model.modules()]
+        self._buffer_owners = [
+            m for m in modules if next(m.buffers(recurse=False), None) is not None
+        ]
+        self._parameters = list(dict.fromkeys(p for model in models for p in model.parameters()))
+        self._is_sharded = any(map(internals.is_sharded, modules))
+        self._harm = _Harm(False, False)
+        self._repeats = 0
+        for model in models:
+            recorder.modules.adopt(model)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._ops.is_active or self._steps.is_traced:
+            return self._step(*args, **kwargs)
+        start = self._hooks.safely("the guard", lambda: self._prepare(args, kwargs))
+        result = self._step(*args, **kwargs)
+        if start and self._hooks.safely("the guard", lambda: self._needs_replay(start, result)):
+            # Not `safely`: the replay needs autograd, and its threads need the recorder's lock.
+            try:
+                self._replay(start)
+            except Exception as error:
+                self._recorder.failed("a replay", error)
+        return result
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Start:
+        devices = {parameter.device for parameter in self._parameters}
+        snapshot = Snapshot(
+            self._buffer_owners, [d for d in devices if d.type not in ("cpu", "meta")]
+        )
+        # The step may write into its batch.
+        arguments = internals.map_tensors(
+            lambda t: t if t.requires_grad else t.clone(), (args, kwargs)
+        )
+        return _Start(snapshot, arguments, len(self._steps.checks), self._steps.updates)
+
+    def _needs_replay(self, start: _Start, result: Any) -> bool:
+        updated = self._steps.updates != start.updates
+        if len(self._steps.checks) == start.first_check and not updated:
+            self._hooks.check_loss(result)  # The backward pass was compiled with the rest.
+        harm = self._assess(start.first_check)
+        self._repeats = self._repeats + 1 if harm == self._harm else 1
+        self._harm = harm
+        if not any(harm):
+            return False
+        if updated or self._is_sharded:
+            self._note(_UPDATED if updated else _SHARDED)
+            return False
+        # A run that stays broken is replayed ever more rarely: the 1st, 2nd, 4th, 8th time.
+        return self._repeats.bit_count() == 1
+
+    def _assess(self, first_check: int) -> _Harm:
+        losses = self._steps.checks[first_check:]
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        started = vitals.Norms(gradients)
+        vitals.settle([started, *(check.norms for check in losses)])
+        return _Harm(any(check.norms.is_bad for check in losses), started.is_bad)
+
+    def _replay(self, start: _Start) -> None:
+        steps = self._steps
+        originals = steps.checks[start.first_check :]
+        del steps.checks[start.first_check :]
+        is_reproduced = False
+        try:
+            with self._rewound(start):
+                args, kwargs = start.arguments
+                self._step(*args, **kwargs)
+                is_reproduced = bool(self._hooks.safely("a replay", lambda: self._link(start)))
+        except CollectiveInReplayError as error:
+            self._note(f"A replay stopped at {error}, which other ranks would not have answered.")
+        except Exception as error:
+            self._note(f"A replay stopped with {type(error).__name__}: {str(error)[:200]}")
+        if not is_reproduced and not any(c.norms.is_bad for c in steps.checks[start.first_check :]):
+            steps.checks[start.first_check :] = originals
+        self._hooks.safely("a replay", steps.publish)
+
+    def _link(self, start: _Start) -> bool:
+        """Makes the replay's gradients stand for the real ones, if they went bad alike."""
+        if self._assess(start.first_check) != self._harm:
+            self._note(_NOT_REPRODUCED)
+            return False
+        place = self._hooks.here(events.PHASE_BACKWARD)
+        for parameter in self._parameters:
+            if parameter.grad is not None:
+                self._steps.replayed[id(parameter)] = self._recorder.read(parameter.grad, place)
+        return True
+
+    def _rewound(self, start: _Start) -> contextlib.ExitStack:
+        """Inside, all is as before the step, and traced. After, all is as the step left it."""
+        with contextlib.ExitStack() as undo:
+            with internals.unseen():
+                undo.callback(_unseen, self._prepare((), {}).snapshot.restore)
+                start.snapshot.restore()
+            aside = GradientsAside(self._parameters)
+            undo.callback(aside.restore)
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(internals.ddp_bypassed())
+            for owner, name, value in (
+                (self._hooks, "before_backward", aside.take_all_behind),
+                (self._ops, "is_replaying", True),
+                (self._recorder.places, "sees_compiled_code", True),
+            ):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            undo.callback(self._steps.trace_ops, False)
+            self._recorder.nodes.restart()
+            self._steps.trace_ops(True)
+            return undo.pop_all()
+
+    def _note(self, detail: str) -> None:
+        self._recorder.journal.note(events.GAP_KIND_HIDDEN, detail)
+
+
+def _unseen(work: Callable[[], None]) -> None:
+    with internals.unseen():
+        work()

@@ -1,0 +1,212 @@
+"""Watches the moments of a step: backward, the optimizer, the loss scaler and compiled calls."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from tensorblame.capture.torch import internals
+from tensorblame.capture.torch.nodes import Phase, Place
+from tensorblame.capture.torch.op_info import tensors_in
+from tensorblame.capture.torch.ops import COMPILED, Ops
+from tensorblame.capture.torch.recorder import Recorder
+from tensorblame.capture.torch.steps import Steps
+from tensorblame.v1 import events_pb2 as events
+
+Result = TypeVar("Result")
+Function = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _ThreadState(threading.local):
+    # An optimizer can wrap another, or call its base class's step.
+    depth = 0
+    scaler: Any = None
+    # The loss of the next backward pass was checked before the scaler multiplied it.
+    loss_is_checked = False
+
+
+class Hooks:
+    def __init__(self, recorder: Recorder, ops: Ops, steps: Steps) -> None:
+        self._recorder, self._ops, self._steps = recorder, ops, steps
+        self._state = _ThreadState()
+        # Called with the roots of each backward pass, and after each update.
+        self.before_backward: Callable[[list[torch.Tensor]], None] = lambda roots: None
+        self.after_update: Callable[[], None] = lambda: None
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        uncompiled, patched = internals.uncompiled, internals.patched
+        undo.enter_context(register_optimizer_step_pre_hook(uncompiled(self._before_optimizer)))
+        undo.enter_context(register_optimizer_step_post_hook(uncompiled(self._after_optimizer)))
+        undo.enter_context(patched(torch.autograd, "backward", self._wrap_backward))
+        undo.enter_context(patched(torch.amp.GradScaler, "scale", self._wrap_scale))
+        undo.enter_context(patched(torch.amp.GradScaler, "step", self._wrap_scaler_step))
+        undo.enter_context(patched(torch.cuda.CUDAGraph, "replay", self._wrap_graph_replay))
+        undo.enter_context(internals.on_compiled_call(self._compiled_call))
+
+    def check_loss(self, roots: Any) -> None:
+        if losses := [root.detach() for root, _ in tensors_in((roots,)) if root.numel() == 1]:
+            place = self.here(events.PHASE_FORWARD)
+            self._steps.check(events.ROLE_LOSS, place, [""] * len(losses), losses)
+
+    def here(self, phase: Phase) -> Place:
+        return Place(self._recorder.places.call_site(sys._getframe()), phase)
+
+    def safely(self, doing: str, work: Callable[[], Result]) -> Result | None:
+        """Runs our work out of the training's sight. None if it failed, or the trace is over."""
+        if self._ops.is_active:
+            with self._recorder.lock, internals.unseen():
+                try:
+                    return work()
+                except Exception as error:
+                    self._recorder.failed(doing, error)
+        return None
+
+    def _wrap_backward(self, backward: Function) -> Function:
+        places, state = self._recorder.places, self._state
+
+        def begin(roots: Any) -> None:
+            self._leave_optimizer()  # One that raised never said that it had ended.
+            if not state.loss_is_checked:
+                self.check_loss(roots)
+            state.loss_is_checked = False
+            self.before_backward([root for root, _ in tensors_in((roots,))])
+            if self._steps.is_traced:
+                places.backward_site = self.here(events.PHASE_BACKWARD).site
+
+        @functools.wraps(backward)
+        def watched(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            if internals.running_autograd_node() is not None:  # A checkpoint's inner pass.
+                return backward(tensors, *args, **kwargs)
+            self.safely("backward", lambda: begin(tensors))
+            try:
+                return backward(tensors, *args, **kwargs)
+            finally:
+                places.backward_site = None
+                self._recorder.nodes.restart()
+
+        return internals.uncompiled(watched)
+
+    def _wrap_scale(self, scale: Function) -> Function:
+        @internals.uncompiled
+        def check(outputs: Any) -> None:
+            self._state.loss_is_checked = True
+            self.safely("GradScaler.scale", lambda: self.check_loss(outputs))
+
+        @functools.wraps(scale)
+        def watched(scaler: Any, outputs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                check(outputs)
+            return scale(scaler, outputs)
+
+        return watched
+
+    def _wrap_scaler_step(self, step: Function) -> Function:
+        def skipped(optimizer: Optimizer) -> None:
+            self._check_gradients(optimizer, skipped=True)
+            self._steps.updated(optimizer)
+
+        @functools.wraps(step)
+        def watched(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            updates, self._state.scaler = self._steps.updates, scaler
+            try:
+                result = step(scaler, optimizer, *args, **kwargs)
+                # A skipped step calls no hook, and is still a step in the user's own logs.
+                if self._steps.updates == updates:
+                    self.safely("GradScaler.step", lambda: skipped(optimizer))
+                    self.after_update()
+            finally:
+                self._state.scaler = None
+            return result
+
+        return internals.uncompiled(watched)
+
+    def _wrap_graph_replay(self, replay: Function) -> Function:
+        @functools.wraps(replay)
+        def watched(graph: Any) -> Any:
+            self._compiled_call()
+            return replay(graph)
+
+        return watched
+
+    def _compiled_call(self) -> None:
+        def note() -> None:
+            self._recorder.compiled_call = self.here(events.PHASE_FORWARD)
+            self._recorder.lineage.distrust()
+            self._recorder.journal.note(events.GAP_KIND_HIDDEN, COMPILED)
+
+        if self._steps.is_traced and not self._ops.is_replaying:
+            self.safely("a compiled call", note)
+
+    def _before_optimizer(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        if self._state.depth:
+            self._state.depth += 1
+            return None
+        # Given a closure, the optimizer runs the forward and backward pass itself.
+        if len(args) > 1 and callable(args[1]):
+            self._enter_optimizer(optimizer)
+            return (args[0], self._wrap_closure(optimizer, args[1]), *args[2:]), kwargs
+        if callable(kwargs.get("closure")):
+            self._enter_optimizer(optimizer)
+            return args, {**kwargs, "closure": self._wrap_closure(optimizer, kwargs["closure"])}
+        if _overflow_flag(optimizer) is None:
+            self.safely("the optimizer", lambda: self._check_gradients(optimizer))
+        self._enter_optimizer(optimizer)
+        return None
+
+    def _wrap_closure(self, optimizer: Optimizer, closure: Function) -> Function:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            depth = self._state.depth
+            self._leave_optimizer()
+            result = closure(*args, **kwargs)
+            self.safely("the optimizer", lambda: self._check_gradients(optimizer))
+            self._enter_optimizer(optimizer, depth)
+            return result
+
+        return watched
+
+    def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        def finish() -> None:
+            # A fused optimizer unscales, and skips, by itself.
+            if (flag := _overflow_flag(optimizer)) is not None:
+                self._check_gradients(optimizer, skipped=bool(flag))
+            place = self.here(events.PHASE_OPTIMIZER)
+            self._steps.check_parameters(events.ROLE_WEIGHT, place, optimizer)
+            self._steps.updated(optimizer)
+
+        self._state.depth -= 1
+        if self._state.depth <= 0:
+            self._leave_optimizer()
+            self.safely("the optimizer", finish)
+            self.after_update()
+
+    def _check_gradients(self, optimizer: Optimizer, skipped: bool = False) -> None:
+        # Once the scale is down to 1, it is not what makes the gradients overflow.
+        scaler = self._state.scaler
+        is_excused = skipped and (scaler is None or scaler.get_scale() > 1)
+        role = events.ROLE_SKIPPED_GRADIENT if is_excused else events.ROLE_GRADIENT
+        self._steps.check_parameters(role, self.here(events.PHASE_BACKWARD), optimizer)
+
+    def _enter_optimizer(self, optimizer: Optimizer, depth: int = 1) -> None:
+        self._state.depth = depth
+        self._recorder.places.optimizer = type(optimizer).__name__
+
+    def _leave_optimizer(self) -> None:
+        self._state.depth = 0
+        self._recorder.places.optimizer = ""
+
+
+def _overflow_flag(optimizer: Optimizer) -> torch.Tensor | None:
+    """GradScaler lends this to an optimizer that handles scaling itself."""
+    return getattr(optimizer, "found_inf", None)

@@ -1,0 +1,162 @@
+"""Every private part of PyTorch that capture relies on. A test fails when one changes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._dynamo.eval_frame as eval_frame
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+# Code whose frame on the stack says where an op is running.
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+BACKWARD_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+# Between an op's caller and our handler: ours, and the two that keep Dynamo out of it.
+HANDLER_FRAMES = 3
+
+running_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+next_autograd_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+without_torch_function = torch._C.DisableTorchFunction
+# Inside a compiled function, such a one runs eagerly and is never itself compiled.
+uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+
+
+def autograd_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_compiled_code(filename: str, function: str) -> bool:
+    return function.endswith(".compile_wrapper") or filename.endswith(
+        "_aot_autograd/runtime_wrappers.py"
+    )
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Its memory is absent, or holds something other than its values."""
+    return tensor._is_zerotensor() or tensor.is_neg()
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def norms(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> tuple[torch.Tensor, ...]:
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+class OpMode(TorchDispatchMode):
+    """Passes every op of the thread that switches it on to a handler."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler = handler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise compiled code would run eagerly, and stay so.
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+    def switch(self, on: bool) -> bool:
+        """Returns whether it was on.
+
+        Steps do not nest within the user's own modes, so ours goes beneath them, where it can come
+        and go freely and where they cannot see it measure.
+        """
+        stack = [torch._C._pop_torch_dispatch_stack(None) for _ in range(_stack_depth())]
+        for mode in [self] * on + [mode for mode in reversed(stack) if mode is not self]:
+            torch._C._push_on_torch_dispatch_stack(mode)
+        return self in stack
+
+
+_stack_depth: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """For our own ops outside the handler: no mode, no autograd and no autocast sees them."""
+    with torch.no_grad(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+    replacement = wrap(original)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is replacement:  # Or someone has since wrapped ours.
+            setattr(owner, name, original)
+
+
+def on_compiled_call(notify: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """A compiled function may dispatch no op at all, so its entry is the only sign of it."""
+
+    def wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def from_stance(callback: Any) -> Any:
+            chosen = original(callback)
+            if chosen is not None:
+                notify()
+            return chosen
+
+        return from_stance
+
+    return patched(eval_frame, "_callback_from_stance", wrap)
+
+
+def ddp_bypassed() -> contextlib.AbstractContextManager[None]:
+    """DDP only calls its module. Even under `no_sync` it would broadcast buffers and buckets."""
+
+    def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        if ddp.device_ids:
+            device = torch.device(ddp.device_type, ddp.device_ids[0])
+            (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, device, False)
+        return ddp.module(*args, **kwargs)
+
+    return patched(torch.nn.parallel.DistributedDataParallel, "forward", lambda _: forward)
+
+
+def is_wrapper(module: torch.nn.Module) -> bool:
+    """It only runs another module, and has no place in that module's name."""
+    wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+    return isinstance(module, (*wrappers, eval_frame.OptimizedModule))
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    names = {kind.__name__ for kind in type(module).__mro__}
+    own = module.parameters(recurse=False)
+    return bool(names & {"FullyShardedDataParallel", "FSDPModule"}) or any(
+        map(has_own_dispatch, own)
+    )
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], nest: Any) -> Any:
+    return tree_map_only(torch.Tensor, change, nest)

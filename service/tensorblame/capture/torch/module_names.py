@@ -1,0 +1,60 @@
+"""Names modules and parameters by their paths, with no hook on any of them."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tensorblame.capture.torch.internals import is_wrapper
+
+
+class ModuleNames:
+    """A path starts with its outermost module's class: "GPT2Model.h.0.attn"."""
+
+    def __init__(self) -> None:
+        # By id, since a module may define equality, and with a reference that tells a reused id.
+        self._paths: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+        self._roots: weakref.WeakValueDictionary[str, torch.nn.Module] = (
+            weakref.WeakValueDictionary()
+        )
+        self._parameters = WeakIdKeyDictionary()
+
+    def known(self, module: torch.nn.Module) -> str | None:
+        entry = self._paths.get(id(module))
+        return entry[1] if entry and entry[0]() is module else None
+
+    def path(self, calls: Sequence[torch.nn.Module]) -> str:
+        """Of the last in a chain of calls. One that is no attribute of its caller goes by class."""
+        path = ""
+        for module in calls:
+            if is_wrapper(module):
+                continue
+            if self.known(module) is None:
+                self.adopt(module, f"{path}.{type(module).__name__}" if path else None)
+            path = self.known(module) or ""
+        return path
+
+    def adopt(self, root: torch.nn.Module, name: str | None = None) -> None:
+        while is_wrapper(root):
+            root = next(root.children())
+        if self.known(root) is not None:
+            return
+        if name is None:
+            kind = type(root).__name__
+            candidates = (f"{kind}_{n}" if n else kind for n in itertools.count())
+            name = next(each for each in candidates if each not in self._roots)
+            self._roots[name] = root
+        for path, module in root.named_modules(prefix=name):
+            self._add(module, path)
+        for path, parameter in root.named_parameters(prefix=name):
+            self._parameters.setdefault(parameter, path)
+
+    def parameter(self, parameter: torch.Tensor) -> str | None:
+        name: str | None = self._parameters.get(parameter)
+        return name
+
+    def _add(self, module: torch.nn.Module, path: str) -> None:
+        paths, key = self._paths, id(module)
+        paths[key] = (weakref.ref(module, lambda _: paths.pop(key, None)), path)

@@ -1,0 +1,100 @@
+"""Gives each op the same node in every step, rank and rerun."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tensorblame.capture.torch.journal import Traced
+from tensorblame.capture.torch.sites import Site
+from tensorblame.ids import stable_id
+from tensorblame.text import storable
+from tensorblame.v1 import events_pb2 as events
+
+Phase: TypeAlias = events.Phase.ValueType
+
+# A loop's later rounds share its last node, so that nodes stay bounded.
+_MOST_ROUNDS = {
+    events.PHASE_FORWARD: 256,
+    events.PHASE_BACKWARD: 1024,
+    events.PHASE_OPTIMIZER: 4096,
+}
+
+
+@dataclass(eq=False)
+class Node:
+    id: int
+    name: str
+    op_type: str
+    place: "Place"
+    is_defined: bool = False
+
+
+@dataclass(frozen=True)
+class Place:
+    site: Site
+    phase: Phase
+    # For a backward op, the node that it differentiates.
+    forward: Node | None = None
+    # Its names' start, where that is not the site's.
+    scope: str = ""
+
+
+class Nodes:
+    """A node is an op at one place: the nth there since the last step or backward pass ended."""
+
+    def __init__(self, emit: Callable[[events.Node], None]) -> None:
+        self._emit = emit
+        self._nodes: dict[tuple[Any, ...], list[Node]] = {}
+        self._rounds: dict[tuple[Any, ...], int] = {}
+        self._names: Counter[str] = Counter()
+
+    def restart(self) -> None:
+        self._rounds.clear()
+
+    def next(self, place: Place, op_type: str, variant: str = "", counted: bool = True) -> Node:
+        key = (place.site, place.phase, place.forward, op_type, variant)
+        nth = self._rounds.get(key, 0)
+        if counted and nth + 1 < _MOST_ROUNDS[place.phase]:
+            self._rounds[key] = nth + 1
+        rounds = self._nodes.setdefault(key, [])
+        if nth == len(rounds):
+            stem = f"{place.scope or place.site.scope}/{op_type.strip('_')}"
+            rounds.append(self._new(place, op_type, stem, variant, nth))
+        return rounds[nth]
+
+    def named(self, place: Place, op_type: str, name: str) -> Node:
+        key = (place.site, place.phase, op_type, name)
+        if key not in self._nodes:
+            self._nodes[key] = [self._new(place, op_type, name, name, 0)]
+        return self._nodes[key][0]
+
+    def define(
+        self, node: Node, inputs: Sequence[Traced], device: str, attributes: Mapping[str, str]
+    ) -> None:
+        """Sends the node, with what its first execution showed."""
+        node.is_defined = True
+        place = node.place
+        self._emit(
+            events.Node(
+                id=node.id,
+                name=storable(node.name),
+                op_type=storable(node.op_type),
+                stack_id=place.site.stack_id,
+                module=storable(place.site.module),
+                device=device,
+                phase=place.phase,
+                inputs=[events.TensorId(node_id=each.node, slot=each.slot) for each in inputs],
+                attributes={name: storable(value) for name, value in attributes.items()},
+                forward_id=place.forward.id if place.forward else 0,
+            )
+        )
+
+    def _new(self, place: Place, op_type: str, stem: str, variant: str, nth: int) -> Node:
+        earlier = self._names[stem]
+        self._names[stem] += 1
+        site, forward_id = place.site, place.forward.id if place.forward else 0
+        node_id = stable_id(
+            site.stack_id, site.module, place.phase, forward_id, op_type, variant, nth
+        )
+        return Node(node_id, f"{stem}_{earlier}" if earlier else stem, op_type, place)

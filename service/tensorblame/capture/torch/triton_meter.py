@@ -1,0 +1,49 @@
+"""All of a tensor's figures in one CUDA launch and one pass, with no temporary tensor."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+_BLOCK = 4096
+_MOST_PROGRAMS = 512
+
+
+@triton.jit(do_not_specialize=["count", "row"])  # type: ignore[untyped-decorator]
+def _count(elements: Any, count: tl.int64, table: Any, row: tl.int64, block: tl.constexpr) -> None:
+    wide = elements.dtype.element_ty.primitive_bitwidth > 32 or elements.dtype.element_ty.is_int()
+    kind: tl.constexpr = tl.float64 if wide else tl.float32
+    inf = float("inf")
+    low, high = tl.full([block], inf, kind), tl.full([block], -inf, kind)
+    nan, below, above = (
+        tl.zeros([block], tl.int32),
+        tl.zeros([block], tl.int32),
+        tl.zeros([block], tl.int32),
+    )
+    first = tl.program_id(0).to(tl.int64) * block
+    for start in range(first, count, tl.num_programs(0) * block):
+        places = start + tl.arange(0, block)
+        inside = places < count
+        values = tl.load(elements + places, mask=inside, other=0).to(kind)
+        finite = inside & (tl.abs(values) < inf)
+        low = tl.minimum(low, tl.where(finite, values, inf))
+        high = tl.maximum(high, tl.where(finite, values, -inf))
+        nan += (values != values).to(tl.int32)
+        below += (values == -inf).to(tl.int32)
+        above += (values == inf).to(tl.int32)
+    figures = table + row * 5
+    tl.atomic_min(figures, tl.min(low).to(tl.float64), sem="relaxed")
+    tl.atomic_max(figures + 1, tl.max(high).to(tl.float64), sem="relaxed")
+    tl.atomic_add(figures + 2, tl.sum(nan).to(tl.float64), sem="relaxed")
+    tl.atomic_add(figures + 3, tl.sum(below).to(tl.float64), sem="relaxed")
+    tl.atomic_add(figures + 4, tl.sum(above).to(tl.float64), sem="relaxed")
+
+
+def count_into(tensor: torch.Tensor, table: torch.Tensor, row: int) -> None:
+    if tensor.dtype is torch.bool:
+        tensor = tensor.view(torch.uint8)
+    count = tensor.numel()
+    programs = min(-(-count // _BLOCK), _MOST_PROGRAMS)
+    with torch.cuda.device(tensor.device.index):
+        _count[(programs,)](tensor.contiguous(), count, table, row, _BLOCK, num_warps=8)

@@ -1,0 +1,70 @@
+import enum
+import importlib.resources
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorblame.cli import options
+from tensorblame.cli.commands import annotate, sources
+from tensorblame.cli.output import out, plain
+from tensorblame.client.analyzer import connect
+from tensorblame.client.endpoint import named_server
+from tensorblame.errors import TensorblameError
+
+
+class Framework(enum.StrEnum):
+    TORCH = "torch"
+    TENSORFLOW = "tensorflow"
+
+
+_SCRIPTS = {Framework.TORCH: "torch_words.py", Framework.TENSORFLOW: "keras_words.py"}
+
+
+def demo(
+    framework: Annotated[
+        Framework | None, typer.Option(help="Default: whichever is installed.")
+    ] = None,
+    db: options.Db = None,
+    server: options.Server = None,
+) -> None:
+    """Trace a small training run that goes wrong, delete its script, and look into it."""
+    wanted = [framework] if framework else list(Framework)
+    if not (installed := [each for each in wanted if importlib.util.find_spec(each)]):
+        raise TensorblameError(f"The demo needs {' or '.join(wanted)}. Install it with pip.")
+    run = f"demo-{installed[0]}-{time.strftime('%Y%m%d-%H%M%S')}"
+    with connect(server, db=db) as client:
+        _train(installed[0], run, db, named_server(db, server))
+        _announce("sources")
+        sources.draw(client.sources(run=run), fold=True)
+        _announce("annotate train.py")
+        annotate.draw(
+            client.annotate("train.py", run=run, max_names=annotate.NAMES_SHOWN), fold=True
+        )
+
+
+def _train(framework: Framework, run: str, db: str | None, server: str | None) -> None:
+    settings = {
+        "TENSORBLAME_SERVER": server or "",
+        "TENSORBLAME_DB": db or os.environ.get("TENSORBLAME_DB", ""),
+        "KERAS_BACKEND": "tensorflow",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+    }
+    _announce("run train.py")
+    with tempfile.TemporaryDirectory(prefix="demo-") as folder:
+        script = importlib.resources.files("tensorblame.demos") / _SCRIPTS[framework]
+        Path(folder, "train.py").write_bytes(script.read_bytes())
+        words = [sys.executable, "-m", "tensorblame", "run", "--run", run, f"{folder}/train.py"]
+        if subprocess.run(words, env={**os.environ, **settings}).returncode:
+            raise TensorblameError("The demo's training failed. Its error is above.")
+
+
+def _announce(command: str) -> None:
+    out.print()
+    out.print(plain(f"$ tensorblame {command}", "bold green"))

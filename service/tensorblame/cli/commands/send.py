@@ -1,0 +1,43 @@
+import contextlib
+
+import typer
+
+from tensorblame.cli import options
+from tensorblame.cli.output import notes, out, plain
+from tensorblame.client.endpoint import Endpoint
+from tensorblame.client.spool import Spool, spool_root
+from tensorblame.errors import TensorblameError
+from tensorblame.text import plural
+
+
+def send(db: options.Db = None, server: options.Server = None) -> None:
+    """Deliver the events that traced runs left on disk while their server was away.
+
+    Each run goes where it was meant to, unless --db or --server names another place.
+    """
+    problems: list[str] = []
+    if not (spools := Spool.all()):
+        out.print(plain(f"Nothing is waiting in {spool_root()}."))
+    for spool in spools:
+        try:
+            _deliver(spool, db, server, problems)
+        except (TensorblameError, OSError) as error:
+            problems.append(f"{spool.folder} is kept: {error}")
+    notes(problems, "error")
+    if problems:
+        raise typer.Exit(1)
+
+
+def _deliver(spool: Spool, db: str | None, server: str | None, problems: list[str]) -> None:
+    from tensorblame.client.courier import carry
+    from tensorblame.client.uploader import Uploader
+
+    target = spool.target()
+    if (claim := spool.claim()) is None:
+        out.print(plain(f"Run {target.run}: still running, and delivering for itself."))
+        return
+    where = (db, server) if db or server else (target.db, target.server)
+    with claim, contextlib.closing(Endpoint(*where)) as endpoint:
+        stored = carry(spool, Uploader(endpoint, patience=0), problems.append)
+        spool.remove_if_empty()
+    out.print(plain(f"Run {target.run}: sent {plural(stored, 'batch')}."))

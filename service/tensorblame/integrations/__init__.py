@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module is public, and imports its own framework."""

@@ -1,0 +1,138 @@
+"""Training goes on while its server is away, and what is dropped is counted."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+
+import tensorblame
+from tensorblame.client.delivery import Delivery
+from tensorblame.client.spool import Spool, Target
+from tensorblame.columns import trace_wire
+from tensorblame.columns.traces import Traces, blank_rows
+from tensorblame.store.schema import open_database
+from tensorblame.v1 import events_pb2 as events
+from tests.support.postgres import free_port
+from tests.support.processes import command, serving, wait_until
+from tests.support.recording import load
+from tests.support.torch_models import mlp, train
+
+
+@pytest.fixture(autouse=True)
+def spool(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORBLAME_SPOOL", str(tmp_path / "spool"))
+    return tmp_path / "spool"
+
+
+def stored(url, name):
+    with contextlib.closing(open_database(url)) as database:
+        return load(database, name)
+
+
+def test_a_server_killed_and_restarted_ends_with_the_same_traces(sqlite_url, spool):
+    address = f"127.0.0.1:{free_port()}"
+    for name in ("left alone", "killed"):
+        with contextlib.ExitStack() as servers, tensorblame.connect(address) as client:
+            server, _ = servers.enter_context(serving(sqlite_url, address))
+            with tensorblame.trace(name, server=address, framework="torch"):
+                model = mlp()
+                for third in range(3):
+                    train(model, steps=5)
+                    if (name, third) == ("killed", 0):
+                        wait_until(lambda: len(client.runs().runs) == 2)
+                        server.kill()
+                    elif (name, third) == ("killed", 1):
+                        wait_until(lambda: list(spool.glob("*/*.batch")))
+                        servers.enter_context(serving(sqlite_url, address))
+
+    def summary(name):
+        return [(t.order, t.node, t.step, repr(t.max)) for t in stored(sqlite_url, name).traces]
+
+    assert summary("killed") == summary("left alone")
+    assert not list(spool.iterdir())
+
+
+def test_what_no_server_took_is_sent_later(sqlite_url, caplog):
+    nowhere = f"127.0.0.1:{free_port()}"
+    with tensorblame.trace("later", server=nowhere, framework="torch", exit_seconds=0.5):
+        train(mlp())
+    assert "tensorblame send" in caplog.text
+
+    refused = command("send", check=False)
+    assert refused.returncode == 1
+    assert nowhere in refused.stderr
+    assert "Run later: sent" in command("send", "--db", sqlite_url).stdout
+    assert len(stored(sqlite_url, "later").of("loss")) == 3
+    assert "Nothing is waiting" in command("send").stdout
+
+
+def test_an_unusable_spool_or_database_leaves_the_training_alone(tmp_path, spool, caplog, capfd):
+    with tensorblame.trace(db="sqlite:////no/such/folder.db", framework="torch"):
+        assert torch.ones(2).sum() == 2
+    assert "/no/such" in capfd.readouterr().err
+    spool.rename(tmp_path / "aside")
+    spool.touch()
+    with tensorblame.trace(framework="torch"):
+        assert torch.ones(2).sum() == 2
+    assert "runs on untraced" in caplog.text
+
+
+def step_batch(step, damaged=False):
+    """A node, and 1,000 traces of it that do not compress. The last reads the first, and is bad."""
+    rows = blank_rows(1000)
+    rows["node"], rows["step"], rows["order"] = step + 1, step, np.arange(1000) + 1000 * step
+    rows["min"], rows["health"] = np.random.default_rng(step).random(1000), events.HEALTH_FINITE
+    rows[-1]["health"], rows[-1]["input_count"] = events.HEALTH_NON_FINITE, 1
+    rows[-1]["role"] = events.ROLE_LOSS if damaged else events.ROLE_UNSPECIFIED
+    return events.Batch(
+        run="full",
+        writer=events.WriterInfo(id=1),
+        nodes=[events.Node(id=step + 1, name=f"n{step}")],
+        trace_columns=trace_wire.encode(Traces(rows, inputs=rows["order"][:1].copy())),
+    )
+
+
+def test_past_the_bound_healthy_traces_go_first_and_damage_still_finds_room(sqlite_url, spool):
+    bound = 200_000
+    delivery = Delivery(Target("full", None, f"127.0.0.1:{free_port()}"), bound)
+    for step in range(200):
+        delivery.put(step_batch(step, damaged=step == 150))
+    assert sum(path.stat().st_blocks * 512 for path in spool.glob("*/*.batch")) <= bound
+    delivery.put(events.Batch(run="full", writer=events.WriterInfo(id=1), finished=True))
+    delivery.close(0)
+    command("send", "--db", sqlite_url)
+
+    run = stored(sqlite_url, "full")
+    kept = [len(run.of(step=step)) for step in range(200)]
+    assert kept[:150] == sorted(kept[:150], reverse=True)
+    assert set(kept) == {1000, 2, 0}
+    assert run.one(role=events.ROLE_LOSS).inputs[0].order == 150_000
+    assert len(run.nodes) == 200
+    bad = len(run.of(is_bad=True))
+    healthy, non_finite = run.gaps
+    assert f"({200 * 999 - (len(run.traces) - bad):,} times" in healthy
+    assert f"({200 - bad} times" in non_finite
+
+
+def test_a_full_disk_drops_traces_and_keeps_definitions(sqlite_url):
+    delivery = Delivery(Target("full", sqlite_url, None), 1 << 30)
+    (delivery.spool.folder / "partial").symlink_to("/dev/full")
+    delivery.put(step_batch(0))
+    delivery.put(step_batch(1))
+    delivery.close(60)
+    run = stored(sqlite_url, "full")
+    assert (len(run.nodes), {trace.step for trace in run.traces}) == (2, {1})
+    assert run.has_gap("(999 times, step 0)")
+
+
+def test_a_damaged_batch_is_set_aside_and_the_rest_is_sent(sqlite_url):
+    left = Spool.create(Target("full", sqlite_url, None))
+    left.write(1, b"\xff\xff")
+    sound = step_batch(0)
+    sound.sequence = 2
+    left.write(2, sound.SerializeToString())
+    done = command("send", check=False)
+    assert done.returncode == 1
+    assert ".refused" in done.stderr
+    assert stored(sqlite_url, "full").gaps == ["1 batch of events never arrived."]

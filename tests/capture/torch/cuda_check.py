@@ -1,0 +1,96 @@
+"""What only a GPU can show. Where there is one: `pytest tests/capture/torch/cuda_check.py`."""
+
+import math
+
+import pytest
+import torch
+
+from tensorblame.capture.torch import meter
+from tests.support.torch_models import assert_identical, mlp, this_line, train
+
+
+@pytest.fixture(autouse=True)
+def _on_the_gpu():
+    with torch.device("cuda"):
+        yield
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["triton", "plain ops"])
+def test_figures_equal_the_cpus(monkeypatch, fused):
+    assert meter._fused_kernel(torch.device("cuda", 0))
+    if not fused:
+        monkeypatch.setattr(meter, "_fused_kernel", lambda device: None)
+    torch.manual_seed(0)
+    spoiled = torch.randn(3_000_001)
+    spoiled[5::1000], spoiled[7::5000], spoiled[-1] = math.nan, -math.inf, math.inf
+    floats = (torch.float16, torch.bfloat16, torch.float64, torch.float8_e5m2, torch.complex64)
+    tensors = [
+        spoiled,
+        spoiled[1::3],
+        *(spoiled.to(dtype) for dtype in floats),
+        -torch.rand(5, 7).T - 1,
+        torch.full((1,), math.nan),
+        torch.zeros(3),
+        torch.arange(-5, 2**33, 2**30),
+        torch.tensor([True, True]),
+    ]
+    device = meter.Meter()
+    found = [device.measure(tensor) for tensor in tensors]
+    device.fetch()
+    expected = [meter.Meter().measure(tensor.cpu()) for tensor in tensors]
+    assert_identical(
+        [list(map(float, each[:5])) for each in found],
+        [list(map(float, each[:5])) for each in expected],
+    )
+
+
+def test_the_host_waits_only_at_a_steps_end(traced):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with traced() as result:
+        train(model, optimizer=optimizer)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            model(torch.randn(6, 8)).log().sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert result.run.one("log").nan > 0
+
+
+def test_training_is_bit_identical_and_backward_ops_keep_their_lines(traced):
+    with traced(profile=True, values="relu") as result:
+        found = train(mlp())
+        x = torch.zeros(3, requires_grad=True)
+        root, line = x.sqrt(), this_line()
+        root.sum().backward()
+    assert_identical(found, train(mlp()))
+    (slope,) = [trace for trace in result.run.of("div", phase="backward") if trace.is_bad]
+    assert (slope.line, slope.positive_inf, slope.device) == (line, 3, "cuda:0")
+    relu = result.run.of("relu")[0]
+    assert relu.value.max() == relu.max
+
+
+def test_a_replay_draws_the_same_dropout(traced):
+    model, outputs = mlp(), []
+
+    def step(x):
+        outputs.append(model(x))
+        outputs[-1].log().sum().backward()
+
+    with traced() as result:
+        result.tracer.guard(step, model)(torch.randn(6, 8))
+    assert_identical(outputs[0], outputs[1])
+    assert result.run.one("log").nan == outputs[0].log().isnan().sum()
+
+
+def test_a_cuda_graph_captures_none_of_our_kernels(traced):
+    graph = torch.cuda.CUDAGraph()
+    with traced() as result:
+        x = torch.ones(4)
+        with torch.cuda.graph(graph):
+            y = x.log()
+        x.zero_()
+        graph.replay()
+        y.abs()
+    assert result.run.one("abs").inputs[0].negative_inf == 4
+    assert result.run.has_gap("CUDA graph")

@@ -1,0 +1,113 @@
+"""Step numbers, and the checks of loss, gradients and weights."""
+
+import pytest
+import torch
+from torch import nn
+
+from tensorblame.v1 import events_pb2 as events
+from tests.support.torch_models import mlp, train
+
+
+def steps(traces):
+    return [trace.step for trace in traces]
+
+
+def test_steps_follow_the_optimizer_through_gradient_accumulation(traced):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    losses = []
+    with traced() as result:
+        for batch in range(6):
+            loss = -model(torch.randn(4, 8)).abs().sum()
+            loss.backward()
+            losses.append(loss.item())
+            if batch % 2:
+                optimizer.step()
+    recorded = result.run.of("loss")
+    assert steps(recorded) == [0, 0, 1, 1, 2, 2]
+    assert [trace.min for trace in recorded] == losses
+    assert len({trace.node for trace in result.run.of("relu")}) == 1
+
+
+def test_two_optimizers_make_one_step(traced):
+    models = [mlp(), mlp()]
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+    with traced() as result:
+        for _ in range(3):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                model(torch.randn(4, 8)).sum().backward()
+                optimizer.step()
+    assert steps(result.run.of("loss")) == [0, 0, 1, 1, 2, 2]
+    assert {trace.module for trace in result.run.of("relu")} == {"Sequential.1", "Sequential_1.1"}
+
+
+def test_an_optimizer_that_calls_its_base_class_steps_once(traced):
+    class Logged(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    model = mlp()
+    torch.optim.SGD(model.parameters())  # Hooks the base class too.
+    with traced() as result:
+        train(model, optimizer=Logged(model.parameters()))
+    assert steps(result.run.of("loss")) == [0, 1, 2]
+
+
+def test_a_closure_runs_in_the_forward_phase(traced):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with traced() as result:
+        for _ in range(2):
+            optimizer.step(lambda: model(torch.randn(4, 8)).sum().backward())
+    assert [(t.step, t.phase) for t in result.run.of("relu")] == [(0, "forward"), (1, "forward")]
+    assert steps(result.run.of(name="Sequential.0.bias/gradient")) == [0, 1]
+
+
+def test_explicit_steps_take_over(traced):
+    model = mlp()
+    with traced() as result:
+        result.tracer.step(100)
+        for _ in range(2):
+            train(model, steps=2)
+            result.tracer.step()
+    assert steps(result.run.of("loss")) == [100, 100, 101, 101]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips_is_counted_and_excused(traced, fused):
+    model = mlp()
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    skipped, losses = [], []
+    with traced() as result:
+        for step in range(10):
+            with torch.autocast("cpu", dtype=torch.float16):
+                loss = model(torch.randn(16, 8)).float().square().mean()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            before = scaler.get_scale()
+            scaler.update()
+            skipped += [step] * (scaler.get_scale() < before)
+            losses.append(loss.item())
+    run = result.run
+    assert 0 < len(skipped) < 10
+    assert [(t.step, t.min) for t in run.of("loss")] == list(enumerate(losses))
+    assert sorted(set(steps(run.of(role=events.ROLE_SKIPPED_GRADIENT)))) == skipped
+    assert not any(trace.is_bad for trace in run.of(role=events.ROLE_GRADIENT))
+
+
+def test_sampling_traces_every_nth_step_and_checks_all(traced):
+    with traced(every=3) as result:
+        train(mlp(), steps=7)
+    assert steps(result.run.of("relu")) == [0, 3, 6]
+    assert steps(result.run.of("loss")) == list(range(7))
+    assert result.run.has_gap("(4 times, steps 1 to 5)")
+
+
+def test_a_norm_that_overflows_is_no_damage(traced):
+    model = nn.Linear(8, 4)
+    with traced(every=0) as result:
+        (model(torch.ones(1, 8)) * 1e30).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0).step()
+    assert [trace.health for trace in result.run.of("gradient")] == [events.HEALTH_FINITE] * 2
