@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tensorblame.analysis.gaps import describe_gaps
 from tensorblame.analysis.paging import page
+from tensorblame.analysis.remedies import require_sources
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.source_text import find_file, line_range, lines_of, why_no_lines, within
 from tensorblame.errors import InvalidError, TensorblameError
@@ -22,6 +23,7 @@ def annotate(connection: Connection, request: api.AnnotateRequest) -> api.Annota
         raise TensorblameError(
             f"Run {run.name!r} has no graph: it recorded no nodes, so there is nothing to annotate."
         )
+    require_sources(run)
     file = find_file(run, request.file)
     text = lines_of(run, file)
     made = nodes_by_line(run, file, wanted, request.stack_top)

@@ -65,5 +65,6 @@ def test_the_command_names_the_run_and_says_how_to_get_stacks(
     assert done.stdout.startswith("Run hooked-")
     assert "Recorder" in done.stderr
     assert shared_client.history("dumping_hook")["step"].tolist() == [0, 1]
-    with pytest.raises(NotFoundError, match="Recorder"):
-        shared_client.annotate_profile("program.py")
+    for annotate in (shared_client.annotate, shared_client.annotate_profile):
+        with pytest.raises(NotFoundError, match="Recorder"):
+            annotate("program.py")

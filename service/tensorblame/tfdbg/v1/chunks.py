@@ -49,7 +49,7 @@ class Chunks:
     def tensor(self, watch: Watch, time_us: int, piece: Tensor) -> Tensor | None:
         if watch.chunks <= 1:
             return piece
-        key = hash((watch._replace(chunk=0), time_us))
+        key = hash((watch._replace(chunk=0), time_us))  # A name can be as long as a message.
         if (pieces := self._add(key, watch.chunk, watch.chunks, piece.SerializeToString())) is None:
             return None
         parts = [Tensor.FromString(each) for each in pieces]
