@@ -15,6 +15,7 @@ from tensorblame.ids import stable_id
 from tensorblame.text import storable
 from tensorblame.tfdbg.records import Chunk
 from tensorblame.tfdbg.v2 import dump_pb2 as dump
+from tensorblame.tfdbg.v2 import roles
 from tensorblame.tfdbg.v2.file_set import parsed
 from tensorblame.tfdbg.v2.graphs import Graphs
 from tensorblame.tfdbg.v2.payloads import Payloads, microseconds, on_device
@@ -63,6 +64,7 @@ class Eager:
         traces: list[tuple[int, ...]] = []
         executed, seconds, inputs, dumped = [], [], [], []
         unsure: Counter[str] = Counter()
+        applied: list[int] = []
         for index, event in parsed(chunk):
             execution = event.execution
             self._note(event)
@@ -70,6 +72,8 @@ class Eager:
             node, step = self._place(execution, read)
             executed.append((node, step, 0, UNKNOWN, UNKNOWN))
             seconds.append(event.wall_time)
+            if roles.updates_a_variable(execution.op_type, self._steps.is_after_backward):
+                applied += [output.order for output in read]
             payloads = execution.payloads[: len(execution.output_ids)]
             dumped += [(len(traces) + at, execution.mode, each) for at, each in enumerate(payloads)]
             if len(payloads) < len(execution.output_ids) and any(each.dtype for each in payloads):
@@ -94,6 +98,7 @@ class Eager:
         for name, column in zip(names, columns, strict=True):
             rows[name] = column
         rows["time_us"] = execution_rows["time_us"][execution_of]
+        rows["role"][np.isin(rows["order"], applied)] = events.ROLE_GRADIENT
         figures = Payloads(rows, layouts, self._emit)
         for payload in dumped:
             figures.add(*payload)

@@ -14,6 +14,7 @@ from tensorblame.tfdbg.v2.file_set import parse
 from tensorblame.tfdbg.v2.graphs import Graphs, node_id
 from tensorblame.tfdbg.v2.payloads import SUMMARIES, Payloads, microseconds, on_device
 from tensorblame.tfdbg.v2.steps import GraphSteps
+from tensorblame.v1 import events_pb2 as events
 
 # A record starts with the tag of its time, then that time's 8 bytes.
 _TIME_TAG, _AFTER_TIME = 0x09, 9
@@ -69,7 +70,11 @@ class GraphTraces:
         # Eager traces take the odd orders, so neither file's numbering depends on the other.
         rows["order"] = 2 * np.arange(self.count, self.count + len(rows))
         if training := set(filter(self._graphs.is_training_step, self.graphs_traced)):
-            rows["step"] = self._steps.assign(form, column(lambda f: f.graph in training) > 0)
+            rows["step"] = self._steps.assign(
+                form,
+                column(lambda f: f.graph in training) > 0,
+                column(lambda f: self._graphs.only_runs_forward(f.graph)) > 0,
+            )
 
         payload_at, mode = column(lambda f: f.payload_at), column(lambda f: f.mode)
         regular = payload_at != _IRREGULAR
@@ -86,6 +91,8 @@ class GraphTraces:
             seconds[row_of[index]] = event.wall_time
             payloads.add(row_of[index], event.graph_trace.mode, event.graph_trace.payload)
         payloads.finish()
+        role = column(lambda f: self._graphs.role(f.graph, f.node, f.slot))
+        rows["role"] = np.where((role == events.ROLE_LOSS) & (rows["size"] > 1), 0, role)
         rows["time_us"] = microseconds(seconds)
 
         self.first_us = self.first_us or int(rows["time_us"][0])

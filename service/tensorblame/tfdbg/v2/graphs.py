@@ -8,6 +8,7 @@ from tensorblame.ids import stable_id
 from tensorblame.text import storable
 from tensorblame.tfdbg.records import Chunk
 from tensorblame.tfdbg.v2 import dump_pb2 as dump
+from tensorblame.tfdbg.v2 import roles
 from tensorblame.tfdbg.v2.file_set import parsed
 from tensorblame.tfdbg.v2.sources import Phase, Sources
 from tensorblame.v1 import events_pb2 as events
@@ -25,6 +26,9 @@ class Graphs:
         self._inner: dict[str, list[str]] = defaultdict(list)
         self.devices: dict[int, str] = {}
         self.frames_used: set[str] = set()
+        # By node and slot.
+        self._applied: set[tuple[int, int]] = set()
+        self._results: set[tuple[int, int]] = set()
 
     def read(self, chunk: Chunk) -> None:
         for _, event in parsed(chunk):
@@ -39,6 +43,15 @@ class Graphs:
     def is_training_step(self, graph: str) -> bool:
         """True if the graph itself holds a forward and a backward pass."""
         return {events.PHASE_FORWARD, events.PHASE_BACKWARD} <= self._phases.get(graph, set())
+
+    def only_runs_forward(self, graph: str) -> bool:
+        return self._phases.get(graph) == {events.PHASE_FORWARD}
+
+    def role(self, graph: str, node: int, slot: int) -> events.Role.ValueType:
+        """A loss must also be a scalar, which only its traces show."""
+        if (node, slot) in self._results and self.is_training_step(graph):
+            return events.ROLE_LOSS
+        return events.ROLE_GRADIENT if (node, slot) in self._applied else events.ROLE_UNSPECIFIED
 
     def trains(self, graph: str) -> bool:
         """True if the graph is a training step, or one was built directly inside it."""
@@ -62,6 +75,10 @@ class Graphs:
             name, _, slot = tensor.partition(":")
             number = int(slot) if slot.isdecimal() and len(slot) < 10 else 0
             inputs.append(events.TensorId(node_id=node_id(op.graph_id, name), slot=number))
+        if roles.updates_a_variable(op.op_type, events.PHASE_BACKWARD in self._phases[op.graph_id]):
+            self._applied.update((tensor.node_id, tensor.slot) for tensor in inputs)
+        if roles.is_result(op.name):
+            self._results.update((tensor.node_id, tensor.slot) for tensor in inputs)
         self._emit(
             events.Node(
                 id=node_id(op.graph_id, op.name),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorblame import limits
+from tensorblame.client.draft import Draft
 from tensorblame.client.uploader import Uploader
 from tensorblame.errors import NotFoundError, TensorblameError
 from tensorblame.text import storable
@@ -35,6 +36,8 @@ class _Process:
     converter: Converter
     writer: events.WriterInfo
     sequence: int
+    # While it is followed: the cursor of its last batch, which did not mark it finished.
+    open_cursor: bytes | None = None
 
 
 class Importer:
@@ -52,7 +55,7 @@ class Importer:
             before = self._bytes_read()
             for process in self._processes.values():
                 pieces = process.converter.new_pieces()
-                self._send(process, pieces, lambda: progress(self._bytes_read(), total))
+                self._send(process, pieces, lambda: progress(self._bytes_read(), total), growing)
             if not (growing or self._processes):
                 raise NotFoundError(why_no_dump(self._folder))
         except OSError as error:
@@ -63,6 +66,8 @@ class Importer:
         self.catch_up(progress)
         for process in self._processes.values():
             notes, pieces = process.converter.conclude()
+            if not pieces and process.open_cursor is not None:
+                pieces = [(Draft(), process.open_cursor)]
             self._send(process, pieces, lambda: None)
             self._report.notes += [note for note in notes if note not in self._report.notes]
             self._report.damage += process.converter.damage
@@ -92,15 +97,22 @@ class Importer:
                 converter = Converter(file_set, position.cursor)
                 self._processes[file_set] = _Process(converter, writer, position.sequence)
 
-    def _send(self, process: _Process, pieces: Iterable[Piece], sent: Callable[[], None]) -> None:
+    def _send(
+        self,
+        process: _Process,
+        pieces: Iterable[Piece],
+        sent: Callable[[], None],
+        growing: bool = False,
+    ) -> None:
         """Converts the next batch while the server stores the last."""
         with ThreadPoolExecutor(1) as sender:
             sending: Future[None] | None = None
             for draft, cursor in pieces:
                 process.sequence += 1
                 batch = draft.finish(self._report.run, process.writer, process.sequence)
-                # A dump has no end mark, and an importer that stops has not gone silent.
-                batch.cursor, batch.finished = cursor, True
+                # A dump has no end mark, so it is finished whenever it is not being followed.
+                batch.cursor, batch.finished = cursor, not growing
+                process.open_cursor = cursor if growing else None
                 if sending:
                     sending.result()
                 sending = sender.submit(self._uploader.send, batch)

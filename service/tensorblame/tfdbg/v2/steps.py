@@ -15,8 +15,11 @@ class GraphSteps:
         self._step = 0
         self._seen = np.empty(0, np.int64)
 
-    def assign(self, tensors: Ints, in_training_graph: Mask) -> Ints:
-        """The step of each of the next traces, given a number for its tensor."""
+    def assign(self, tensors: Ints, in_training_graph: Mask, only_forward: Mask) -> Ints:
+        """The step of each of the next traces, given a number for its tensor.
+
+        Traces of graphs that only run forward, such as a loop's body, go with the step after them.
+        """
         places = np.flatnonzero(in_training_graph)
         marks = np.concatenate([self._seen, tensors[places]])
         order = np.argsort(marks, kind="stable")
@@ -26,9 +29,11 @@ class GraphSteps:
         first_repeat_from = np.minimum.accumulate(next_time[::-1])[::-1]
 
         begins = np.zeros(len(tensors), np.int64)
+        after_others = np.where(only_forward, 0, np.arange(1, len(tensors) + 1))
+        lead_in = np.maximum.accumulate(np.concatenate([[0], after_others]))
         start = 0
         while (repeat := first_repeat_from[start]) < len(marks):
-            begins[places[repeat - len(self._seen)]] = 1
+            begins[lead_in[places[repeat - len(self._seen)]]] = 1
             start = repeat
         steps = self._step + np.cumsum(begins)
         self._step += int(begins.sum())
@@ -42,14 +47,14 @@ class EagerSteps:
     def __init__(self) -> None:
         self._step = 0
         self._before_backward: set[int] = set()
-        self._after_backward = False
+        self.is_after_backward = False
 
     def assign(self, node_id: int, is_backward: bool, is_training_call: bool) -> int:
-        if self._after_backward and node_id in self._before_backward:
+        if self.is_after_backward and node_id in self._before_backward:
             self._step += 1
             self._before_backward.clear()
-            self._after_backward = False
-        if not self._after_backward and not is_backward:
+            self.is_after_backward = False
+        if not self.is_after_backward and not is_backward:
             self._before_backward.add(node_id)
-        self._after_backward |= is_backward or is_training_call
+        self.is_after_backward |= is_backward or is_training_call
         return self._step
