@@ -1,6 +1,7 @@
 """git blame for tensors.
 
-The names here and the callbacks in `tensorblame.integrations` are the public Python interface.
+The public Python interface is the names here, the callbacks in `tensorblame.integrations`, and
+`tensorblame.tfdbg.v1.Recorder`.
 """
 
 import importlib

@@ -1,6 +1,7 @@
 """What a run did not observe, in sentences, so that no answer passes "not seen" for "healthy"."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 from tensorblame.analysis.run_view import RunView
 from tensorblame.store import reads
@@ -9,12 +10,15 @@ from tensorblame.text import plural
 _MOST_SENTENCES = 20
 
 
-def describe_gaps(run: RunView) -> list[str]:
+def describe_gaps(run: RunView, writer_ids: Container[int] | None = None) -> list[str]:
+    """Of the given writers, or of all."""
+    writers = {w.id: w for w in run.writers if writer_ids is None or w.id in writer_ids}
     alike = defaultdict(list)
     for gap in reads.gaps(run.connection, run.id):
-        alike[gap.kind, gap.detail].append(gap)
+        if gap.writer_id in writers:
+            alike[gap.kind, gap.detail].append(gap)
     sentences = [detail + _extent(gaps) for (_, detail), gaps in sorted(alike.items())]
-    if lost := sum(writer.last_sequence - writer.batches for writer in run.writers):
+    if lost := sum(writer.last_sequence - writer.batches for writer in writers.values()):
         sentences.insert(0, f"{plural(lost, 'batch')} of events never arrived.")
     if (more := len(sentences) - _MOST_SENTENCES) > 0:
         sentences[_MOST_SENTENCES:] = [f"The run has {plural(more, 'more gap')}."]

@@ -12,6 +12,7 @@ from tensorblame.cli.commands import (
     annotate,
     db,
     demo,
+    diff,
     import_dump,
     node,
     nodes,
@@ -26,6 +27,8 @@ from tensorblame.cli.commands import (
     tensor,
     tensors,
     trees,
+    watch,
+    why,
 )
 from tensorblame.cli.output import err, plain
 from tensorblame.errors import TensorblameError
@@ -37,6 +40,9 @@ app.command(rich_help_panel=_RECORD, context_settings=run.CONTEXT)(run.run)
 app.command(rich_help_panel=_RECORD)(send.send)
 app.command(rich_help_panel=_RECORD)(demo.demo)
 app.command("import", rich_help_panel=_RECORD)(import_dump.import_dump)
+app.command(rich_help_panel=_ASK)(why.why)
+app.command(rich_help_panel=_ASK)(watch.watch)
+app.command(rich_help_panel=_ASK)(diff.diff)
 app.command(rich_help_panel=_ASK)(runs.runs)
 app.command(rich_help_panel=_ASK)(sources.sources)
 app.command(rich_help_panel=_ASK)(annotate.annotate)

@@ -29,12 +29,16 @@ def count(number: int, style: str = "") -> Text:
     return Text(f"{number:,}", style if number else "dim")
 
 
-def show(reply: Reply, as_json: bool, draw: Callable[[Reply], None]) -> None:
-    if as_json:
-        fields = MessageToDict(
-            reply, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-        )
-        sys.stdout.write(json.dumps(fields, indent=2) + "\n")
+def as_json(reply: Message, indent: int | None = 2) -> str:
+    fields = MessageToDict(
+        reply, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+    return json.dumps(fields, indent=indent)
+
+
+def show(reply: Reply, wants_json: bool, draw: Callable[[Reply], None]) -> None:
+    if wants_json:
+        sys.stdout.write(as_json(reply) + "\n")
     else:
         draw(reply)
         notes(getattr(reply, "notes", ()))

@@ -1,9 +1,12 @@
 """The analyst's side. Each method returns the reply of its RPC, with all pages joined."""
 
+from collections.abc import Iterator
+
 from tensorblame.client.base import file_query
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.inspection import InspectingClient
 from tensorblame.v1 import analyzer_pb2 as api
+from tensorblame.v1 import blame_pb2
 
 
 def connect(server: str | None = None, *, db: str | None = None) -> "Client":
@@ -66,3 +69,35 @@ class Client(InspectingClient):
             run=run, file=file_query(file, host, digest), min_line=min_line, max_line=max_line
         )
         return self._all_pages(self._stub.GetSource, request, "lines")
+
+    def why(self, *, run: str = "") -> blame_pb2.WhyResponse:
+        """The op that made the first non-finite value to reach a loss, a gradient or a weight."""
+        return self._call(self._stub.Why, blame_pb2.WhyRequest(run=run))
+
+    def diff(
+        self,
+        left: str = "",
+        right: str = "",
+        *,
+        ranks: tuple[int, int] | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> blame_pb2.DiffResponse:
+        """Where two runs part. With `ranks` and no `right`, where two ranks of `left` do."""
+        one, other = ranks or (None, None)
+        request = blame_pb2.DiffRequest(
+            left=blame_pb2.Side(run=left, rank=one),
+            right=blame_pb2.Side(run=right or (left if ranks else ""), rank=other),
+            relative_tolerance=rtol,
+            absolute_tolerance=atol,
+        )
+        return self._call(self._stub.Diff, request)
+
+    def watch(self, *, run: str = "", follow: bool = True) -> Iterator[blame_pb2.WatchResponse]:
+        """A run's alerts so far and, with `follow`, each new one until the run finishes."""
+        replies = self._stub.Watch(blame_pb2.WatchRequest(run=run, follow=follow))
+        try:
+            with self._endpoint.calling():
+                yield from replies
+        finally:
+            replies.cancel()

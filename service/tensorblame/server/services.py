@@ -1,11 +1,14 @@
 """The RPCs. Each unpacks a request and makes one call."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import grpc
 
 from tensorblame.analysis.annotate import annotate
+from tensorblame.analysis.blame.why import why
+from tensorblame.analysis.diff import diff
 from tensorblame.analysis.nodes import get_node, list_nodes
 from tensorblame.analysis.profile import annotate_profile, list_profile
 from tensorblame.analysis.runs import list_runs
@@ -15,12 +18,15 @@ from tensorblame.analysis.stepping import walk_step
 from tensorblame.analysis.tensor import get_tensor, list_traces
 from tensorblame.analysis.tensors import list_tensors
 from tensorblame.analysis.trees import walk_graph
+from tensorblame.analysis.watch import Watch
 from tensorblame.ingest.append import append, position
 from tensorblame.store.database import Connection, Database
-from tensorblame.v1 import analyzer_pb2_grpc, writer_pb2, writer_pb2_grpc
+from tensorblame.v1 import analyzer_pb2_grpc, blame_pb2, writer_pb2, writer_pb2_grpc
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
+
+_WATCH_SECONDS = 0.5
 
 
 class WriterService(writer_pb2_grpc.WriterServiceServicer):
@@ -66,3 +72,18 @@ class AnalyzerService(analyzer_pb2_grpc.AnalyzerServiceServicer):
     WalkStep = _query(walk_step)
     ListProfile = _query(list_profile)
     AnnotateProfile = _query(annotate_profile)
+    Why = _query(why)
+    Diff = _query(diff)
+
+    def Watch(
+        self, request: blame_pb2.WatchRequest, context: grpc.ServicerContext
+    ) -> Iterator[blame_pb2.WatchResponse]:
+        # It polls, since the events may be going to another server.
+        watch = Watch(request)
+        while context.is_active():
+            with self.database.reading() as connection:
+                news = watch.news(connection)
+            yield from news
+            if watch.is_over:
+                return
+            time.sleep(_WATCH_SECONDS)

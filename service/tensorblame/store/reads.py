@@ -130,6 +130,11 @@ def files(connection: Connection, run_id: int) -> list[File]:
     return records(connection, File, select_fields(File, tables.source_files, run_id))
 
 
+def file_ids_of(connection: Connection, run_id: int, writer_id: int) -> set[int]:
+    query = sa.select(tables.file_indexes.c.file_id).filter_by(run_id=run_id, writer_id=writer_id)
+    return set(connection.scalars(query))
+
+
 def hosts_by_file(connection: Connection, run_id: int) -> dict[int, list[str]]:
     indexes, writers = tables.file_indexes, tables.writers
     sender = (writers.c.run_id == indexes.c.run_id) & (writers.c.id == indexes.c.writer_id)

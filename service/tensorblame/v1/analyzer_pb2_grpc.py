@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from tensorblame.v1 import analyzer_pb2 as tensorblame_dot_v1_dot_analyzer__pb2
+from tensorblame.v1 import blame_pb2 as tensorblame_dot_v1_dot_blame__pb2
 from tensorblame.v1 import graph_pb2 as tensorblame_dot_v1_dot_graph__pb2
 from tensorblame.v1 import profile_pb2 as tensorblame_dot_v1_dot_profile__pb2
 from tensorblame.v1 import stepping_pb2 as tensorblame_dot_v1_dot_stepping__pb2
@@ -57,6 +58,21 @@ class AnalyzerServiceStub(object):
                 '/tensorblame.v1.AnalyzerService/GetSource',
                 request_serializer=tensorblame_dot_v1_dot_analyzer__pb2.GetSourceRequest.SerializeToString,
                 response_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.GetSourceResponse.FromString,
+                _registered_method=True)
+        self.Why = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/Why',
+                request_serializer=tensorblame_dot_v1_dot_blame__pb2.WhyRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_blame__pb2.WhyResponse.FromString,
+                _registered_method=True)
+        self.Diff = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/Diff',
+                request_serializer=tensorblame_dot_v1_dot_blame__pb2.DiffRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_blame__pb2.DiffResponse.FromString,
+                _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/tensorblame.v1.AnalyzerService/Watch',
+                request_serializer=tensorblame_dot_v1_dot_blame__pb2.WatchRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_blame__pb2.WatchResponse.FromString,
                 _registered_method=True)
         self.ListNodes = channel.unary_unary(
                 '/tensorblame.v1.AnalyzerService/ListNodes',
@@ -131,6 +147,27 @@ class AnalyzerServiceServicer(object):
 
     def GetSource(self, request, context):
         """A file's text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Why(self, request, context):
+        """The op that made the first non-finite value that did damage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Diff(self, request, context):
+        """Where two runs, or two ranks, part.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Watch(self, request, context):
+        """A run's alerts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -221,6 +258,21 @@ def add_AnalyzerServiceServicer_to_server(servicer, server):
                     servicer.GetSource,
                     request_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.GetSourceRequest.FromString,
                     response_serializer=tensorblame_dot_v1_dot_analyzer__pb2.GetSourceResponse.SerializeToString,
+            ),
+            'Why': grpc.unary_unary_rpc_method_handler(
+                    servicer.Why,
+                    request_deserializer=tensorblame_dot_v1_dot_blame__pb2.WhyRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_blame__pb2.WhyResponse.SerializeToString,
+            ),
+            'Diff': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diff,
+                    request_deserializer=tensorblame_dot_v1_dot_blame__pb2.DiffRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_blame__pb2.DiffResponse.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=tensorblame_dot_v1_dot_blame__pb2.WatchRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_blame__pb2.WatchResponse.SerializeToString,
             ),
             'ListNodes': grpc.unary_unary_rpc_method_handler(
                     servicer.ListNodes,
@@ -376,6 +428,87 @@ class AnalyzerService(object):
             '/tensorblame.v1.AnalyzerService/GetSource',
             tensorblame_dot_v1_dot_analyzer__pb2.GetSourceRequest.SerializeToString,
             tensorblame_dot_v1_dot_analyzer__pb2.GetSourceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Why(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/Why',
+            tensorblame_dot_v1_dot_blame__pb2.WhyRequest.SerializeToString,
+            tensorblame_dot_v1_dot_blame__pb2.WhyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Diff(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/Diff',
+            tensorblame_dot_v1_dot_blame__pb2.DiffRequest.SerializeToString,
+            tensorblame_dot_v1_dot_blame__pb2.DiffResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/Watch',
+            tensorblame_dot_v1_dot_blame__pb2.WatchRequest.SerializeToString,
+            tensorblame_dot_v1_dot_blame__pb2.WatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

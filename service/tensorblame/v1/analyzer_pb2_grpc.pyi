@@ -19,6 +19,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import tensorblame.v1.analyzer_pb2
+import tensorblame.v1.blame_pb2
 import tensorblame.v1.graph_pb2
 import tensorblame.v1.profile_pb2
 import tensorblame.v1.stepping_pb2
@@ -57,6 +58,24 @@ class AnalyzerServiceStub:
         tensorblame.v1.analyzer_pb2.GetSourceResponse,
     ]
     """A file's text."""
+
+    Why: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.blame_pb2.WhyRequest,
+        tensorblame.v1.blame_pb2.WhyResponse,
+    ]
+    """The op that made the first non-finite value that did damage."""
+
+    Diff: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.blame_pb2.DiffRequest,
+        tensorblame.v1.blame_pb2.DiffResponse,
+    ]
+    """Where two runs, or two ranks, part."""
+
+    Watch: grpc.UnaryStreamMultiCallable[
+        tensorblame.v1.blame_pb2.WatchRequest,
+        tensorblame.v1.blame_pb2.WatchResponse,
+    ]
+    """A run's alerts."""
 
     ListNodes: grpc.UnaryUnaryMultiCallable[
         tensorblame.v1.graph_pb2.ListNodesRequest,
@@ -136,6 +155,24 @@ class AnalyzerServiceAsyncStub:
         tensorblame.v1.analyzer_pb2.GetSourceResponse,
     ]
     """A file's text."""
+
+    Why: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.blame_pb2.WhyRequest,
+        tensorblame.v1.blame_pb2.WhyResponse,
+    ]
+    """The op that made the first non-finite value that did damage."""
+
+    Diff: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.blame_pb2.DiffRequest,
+        tensorblame.v1.blame_pb2.DiffResponse,
+    ]
+    """Where two runs, or two ranks, part."""
+
+    Watch: grpc.aio.UnaryStreamMultiCallable[
+        tensorblame.v1.blame_pb2.WatchRequest,
+        tensorblame.v1.blame_pb2.WatchResponse,
+    ]
+    """A run's alerts."""
 
     ListNodes: grpc.aio.UnaryUnaryMultiCallable[
         tensorblame.v1.graph_pb2.ListNodesRequest,
@@ -223,6 +260,30 @@ class AnalyzerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorblame.v1.analyzer_pb2.GetSourceResponse, collections.abc.Awaitable[tensorblame.v1.analyzer_pb2.GetSourceResponse]]:
         """A file's text."""
+
+    @abc.abstractmethod
+    def Why(
+        self,
+        request: tensorblame.v1.blame_pb2.WhyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.blame_pb2.WhyResponse, collections.abc.Awaitable[tensorblame.v1.blame_pb2.WhyResponse]]:
+        """The op that made the first non-finite value that did damage."""
+
+    @abc.abstractmethod
+    def Diff(
+        self,
+        request: tensorblame.v1.blame_pb2.DiffRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.blame_pb2.DiffResponse, collections.abc.Awaitable[tensorblame.v1.blame_pb2.DiffResponse]]:
+        """Where two runs, or two ranks, part."""
+
+    @abc.abstractmethod
+    def Watch(
+        self,
+        request: tensorblame.v1.blame_pb2.WatchRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[tensorblame.v1.blame_pb2.WatchResponse], collections.abc.AsyncIterator[tensorblame.v1.blame_pb2.WatchResponse]]:
+        """A run's alerts."""
 
     @abc.abstractmethod
     def ListNodes(

@@ -12,8 +12,9 @@ from typing import Annotated
 import typer
 
 from tensorblame.cli import options
+from tensorblame.cli.blame_report import draw_why
 from tensorblame.cli.commands import annotate, sources
-from tensorblame.cli.output import out, plain
+from tensorblame.cli.output import out, plain, show
 from tensorblame.client.analyzer import connect
 from tensorblame.client.endpoint import named_server
 from tensorblame.errors import TensorblameError
@@ -47,6 +48,8 @@ def demo(
         annotate.draw(
             client.annotate("train.py", run=run, max_names=annotate.NAMES_SHOWN), fold=True
         )
+        _announce("why")
+        show(client.why(run=run), False, draw_why)
 
 
 def _train(framework: Framework, run: str, db: str | None, server: str | None) -> None:

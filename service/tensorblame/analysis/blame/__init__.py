@@ -1,0 +1,1 @@
+"""Walks the recorded dataflow back from the damage to the op that made it."""

@@ -1,0 +1,45 @@
+"""Finds the first damage: where the walk starts."""
+
+from collections.abc import Iterator, Sequence
+
+from tensorblame.analysis.blame.dataflow import Dataflow
+from tensorblame.analysis.blame.walk import Walker
+from tensorblame.analysis.history import History, Trace
+from tensorblame.analysis.run_view import RunView
+from tensorblame.store import alerts, health
+from tensorblame.v1 import events_pb2 as events
+
+_MOST_RANKS_TRIED = 16
+_MOST_RESULTS_TRIED = 200
+
+
+def first_damage(run: RunView, histories: Sequence[History]) -> Iterator[Trace]:
+    """On each rank that was damaged in the earliest such step, the likeliest culprit first."""
+    first = alerts.first_damage(run.connection, run.id)
+    hit = [history for history in histories if history.writer.id in first]
+    step = min((first[history.writer.id] for history in hit), default=0)
+
+    def innocence(history: History) -> tuple[bool, int]:
+        # All-reduce spoils every rank's gradients, but only one rank's forward and backward pass.
+        (state,) = health.steps(run.connection, run.id, history.writer.id, range(step, step + 1))
+        return not state.bad_losses, -state.non_finite
+
+    ranked = sorted((h for h in hit if first[h.writer.id] == step), key=innocence)
+    for history in ranked[:_MOST_RANKS_TRIED]:
+        found: list[Trace] = []
+        for page in map(history.page, history.spans(range(step, step + 1), non_finite=True)):
+            damaged = page.traces.damage & (page.rows["step"] == step)
+            losses = damaged & (page.rows["role"] == events.ROLE_LOSS)
+            found += [page.at(int(mask.argmax())) for mask in (losses, damaged) if mask.any()]
+            if losses.any() or (found and step < 0):
+                break
+        yield min(found, key=lambda trace: (trace.row["role"] != events.ROLE_LOSS, trace.order))
+
+
+def first_bad_result(history: History, flow: Dataflow, walker: Walker) -> Trace | None:
+    """In a run with no loss, gradient or weight to go by: a bad tensor that no traced op read."""
+    for tensor in list(history.bad_tensors.values())[:_MOST_RESULTS_TRIED]:
+        trace = history.get(tensor.first_bad_order)
+        if trace and not any(flow.readers(trace)) and not walker.mask_behind(trace):
+            return trace
+    return None

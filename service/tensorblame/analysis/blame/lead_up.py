@@ -1,0 +1,78 @@
+"""How the magnitudes grew over the steps before the origin, and where that growth began."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tensorblame.analysis.history import Trace
+from tensorblame.analysis.naming import tensor_name
+from tensorblame.columns.codec import Floats, Rows
+from tensorblame.columns.traces import Traces, group_rows
+from tensorblame.store import health
+from tensorblame.v1 import blame_pb2 as api
+from tensorblame.v1 import events_pb2 as events
+
+_STEPS = 40
+_MOST_TRACES = 250_000
+_GROWTH = 10
+_BASELINE_STEPS = 3
+
+
+def lead_up(origin: Trace, inputs: Sequence[Trace | None]) -> tuple[list[api.Series], Trace | None]:
+    if origin.step < 1:
+        return [], None
+    history, run = origin.history, origin.history.run
+    steps = range(max(origin.step - _STEPS + 1, 0), origin.step + 1)
+    rows = _recent(origin, steps)
+    magnitude = np.fmax(np.abs(rows["min"]), np.abs(rows["max"]))
+
+    series = []
+    for node_id, slot in dict.fromkeys((each.node_id, each.slot) for each in inputs if each):
+        own = (rows["node"] == node_id) & (rows["slot"] == slot)
+        largest: dict[int, float] = {}
+        for step, value in zip(rows["step"][own].tolist(), magnitude[own].tolist(), strict=True):
+            largest[step] = max(value, largest.get(step, 0))
+        series.append(_series(tensor_name(run, node_id, slot), sorted(largest.items())))
+    states = health.steps(run.connection, run.id, history.writer.id, steps)
+    for name in ("loss", "gradient_norm", "weight_norm"):
+        points = ((state.step, getattr(state, name)) for state in states)
+        series.append(_series(name.replace("_", " "), points))
+
+    forward = [node.id for node in run.nodes.values() if node.phase == events.PHASE_FORWARD]
+    watched = np.isin(rows["node"], forward) & (magnitude > 0)
+    onset = _first_growth(rows[watched], magnitude[watched])
+    growth = None if onset is None else history.get(onset)
+    return [each for each in series if len(each.steps) > 1], growth
+
+
+def _recent(origin: Trace, steps: range) -> Rows:
+    """The float traces with a range, up to the origin, as far back as a quick answer allows."""
+    tables, room = [], _MOST_TRACES
+    for span in reversed(origin.history.spans(steps)):
+        if span.first_order > origin.order:
+            continue
+        traces = origin.history.page(span).traces
+        rows = traces.rows
+        is_float = np.array(["float" in layout.dtype for layout in traces.layouts])[rows["layout"]]
+        keep = is_float & (rows["step"] >= steps.start) & (rows["order"] < origin.order)
+        tables.append(Traces(rows[keep & ~np.isnan(rows["max"])], traces.layouts))
+        if (room := room - span.traces) <= 0:
+            break
+    return Traces.join(tables[::-1]).rows
+
+
+def _series(name: str, points: Iterable[tuple[int, float | None]]) -> api.Series:
+    known = {step: value for step, value in points if value is not None}
+    return api.Series(name=name, steps=known, values=known.values())
+
+
+def _first_growth(rows: Rows, magnitude: Floats) -> int | None:
+    """The order of the first trace from which a tensor stayed far above its own first values."""
+    by_tensor, starts = group_rows(rows["node"], rows["slot"])
+    onsets = []
+    for indexes in np.split(by_tensor, starts[1:]) if len(rows) else ():
+        values, steps = magnitude[indexes], rows["step"][indexes]
+        early = values[steps < min(steps[0] + _BASELINE_STEPS, steps[-1])]
+        if len(early) and values[-1] > (limit := _GROWTH * early.max()):
+            onsets.append(int(rows["order"][indexes[np.flatnonzero(values <= limit)[-1] + 1]]))
+    return min(onsets, default=None)

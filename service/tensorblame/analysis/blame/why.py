@@ -1,0 +1,211 @@
+"""Answers `why`: the verdict, and the report that backs it."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from tensorblame.analysis.attempts import latest_attempt
+from tensorblame.analysis.blame.cause import likely_cause
+from tensorblame.analysis.blame.damage import first_bad_result, first_damage
+from tensorblame.analysis.blame.dataflow import Dataflow
+from tensorblame.analysis.blame.gradients import forward_node
+from tensorblame.analysis.blame.harmless import harmless
+from tensorblame.analysis.blame.lead_up import lead_up
+from tensorblame.analysis.blame.op_kinds import OpKind, kind_of
+from tensorblame.analysis.blame.walk import Blame, Walker
+from tensorblame.analysis.gaps import describe_gaps
+from tensorblame.analysis.history import History, Trace
+from tensorblame.analysis.remedies import with_remedy
+from tensorblame.analysis.run_view import RunView
+from tensorblame.analysis.sites import Sites
+from tensorblame.store import reads
+from tensorblame.store.database import Connection
+from tensorblame.text import plural
+from tensorblame.v1 import blame_pb2 as api
+from tensorblame.v1 import events_pb2 as events
+from tensorblame.v1.tensors_pb2 import TraceSummary
+
+_MOST_HARMLESS, _MOST_HOPS, _MOST_HOP_OPS, _MOST_INPUTS = 20, 200, 4, 32
+_HARMLESS_RANKS = 4
+_HURT = {
+    events.ROLE_LOSS: "the loss",
+    events.ROLE_GRADIENT: "a gradient",
+    events.ROLE_WEIGHT: "a weight",
+}
+_BOOKKEEPING = ("detach", "alias")
+_LOST = (events.GAP_KIND_DROPPED, events.GAP_KIND_DAMAGED)
+
+
+def why(connection: Connection, request: api.WhyRequest) -> api.WhyResponse:
+    return _Inquiry(RunView.named(connection, request.run)).answer()
+
+
+class _Inquiry:
+    def __init__(self, run: RunView) -> None:
+        self._run, self._writers = run, latest_attempt(run)
+        self._histories = [History(run, writer) for writer in self._writers]
+        self._flow = Dataflow(run, self._histories)
+        self._walker = Walker(run, self._flow)
+        self._sites = Sites(run)
+        self._has_vitals = any(writer.vitals for writer in self._writers)
+        self._reply = api.WhyResponse(run=run.name)
+
+    def answer(self) -> api.WhyResponse:
+        reply, blame = self._reply, self._blame()
+        if blame:
+            self._report(blame)
+        else:
+            reply.verdict, reply.summary = self._clear()
+        self._list_harmless(blame)
+        reply.notes.extend(describe_gaps(self._run, {writer.id for writer in self._writers}))
+        if earlier := sum(bool(w.traces) for w in self._run.writers if w not in self._writers):
+            reply.notes.append(
+                f"This is the latest attempt. The run also has {plural(earlier, 'older writer')}."
+            )
+        if not all(writer.finished for writer in self._writers):
+            reply.notes.append("The run is still going, or was killed: more may have happened.")
+        return reply
+
+    def _blame(self) -> Blame | None:
+        blames = []
+        for damage in first_damage(self._run, self._histories):
+            blames.append(self._walker.blame(damage))
+            if self._is_observed(blames[-1].origin):
+                return blames[-1]
+        if blames or self._has_vitals:
+            return blames[0] if blames else None
+        suspect = (history for history in self._histories if history.writer.non_finite)
+        results = (first_bad_result(each, self._flow, self._walker) for each in suspect)
+        result = next(filter(None, results), None)
+        return self._walker.blame(result) if result else None
+
+    def _is_observed(self, origin: Trace) -> bool:
+        """False if the walk ended for want of traces, and not at the op that is to blame."""
+        kind, inputs = kind_of(origin.node.op_type), self._flow.inputs(origin)
+        if (
+            kind is OpKind.VITAL
+        ):  # Its gradients were checked, so a weight was spoiled by its update.
+            return origin.row["role"] == events.ROLE_WEIGHT and not inputs
+        was_dropped = any(
+            order >= 0 and each is None
+            for order, each in zip(origin.input_orders, inputs, strict=False)
+        )
+        return kind not in (OpKind.UNSEEN, OpKind.CALL) and not was_dropped
+
+    def _report(self, blame: Blame) -> None:
+        reply, sites, origin, damage = self._reply, self._sites, blame.origin, blame.path[-1]
+        inputs = [self._maker(each) for each in self._flow.inputs(origin)[:_MOST_INPUTS]]
+        forward = forward_node(self._run, self._flow, origin)
+        reply.origin.CopyFrom(sites.full(origin, forward))
+        reply.damage.CopyFrom(sites.brief(damage))
+        reply.inputs.extend(sites.summary(each) if each else TraceSummary() for each in inputs)
+        reply.path.extend(self._hops(blame.path))
+        if blame.mask:
+            reply.mask.CopyFrom(sites.full(blame.mask))
+        series, growth = lead_up(origin, inputs)
+        reply.lead_up.extend(series)
+        if growth:
+            reply.growth.CopyFrom(sites.full(growth))
+
+        hurt = _HURT.get(damage.row["role"], "a result")
+        place = f"{reply.origin.path.rpartition('/')[2] or 'An unknown line'}:{reply.origin.line}"
+        when = f" in step {damage.step}" if damage.step >= 0 else ""
+        if self._is_observed(origin):
+            reply.verdict = api.VERDICT_FOUND
+            reply.cause.CopyFrom(likely_cause(blame, inputs, forward))
+            verb = "let in" if reply.cause.kind == api.CAUSE_KIND_OUTSIDE else "made"
+            reply.summary = f"{place} {verb} the {_value(origin)} that reached {hurt}{when}."
+        else:
+            reply.verdict = api.VERDICT_NOT_OBSERVED
+            reply.summary = (
+                f"{_value(damage)} reached {hurt}{when}, but the op that made it was not observed. "
+                f"It first shows at {place}."
+            )
+
+    def _maker(self, trace: Trace | None) -> Trace | None:
+        """Autograd's bookkeeping says nothing about a value."""
+        while trace and trace.node.op_type in _BOOKKEEPING and len(trace.input_orders) == 1:
+            if not (earlier := self._flow.inputs(trace)[0]):
+                break
+            trace = earlier
+        return trace
+
+    def _hops(self, path: Sequence[Trace]) -> list[api.Hop]:
+        @functools.cache
+        def line_of(stack_id: int) -> object:
+            frame = self._run.own_frame(stack_id)
+            return frame and (frame.file_id, frame.line)
+
+        def stop(trace: Trace) -> tuple[object, ...]:
+            return line_of(trace.node.stack_id), trace.node.phase, trace.step, trace.history
+
+        shown = [path[0], *(trace for trace in path[1:] if trace.node.op_type not in _BOOKKEEPING)]
+        groups = [list(group) for _, group in itertools.groupby(shown, stop)]
+        skipped = max(len(groups) - _MOST_HOPS, 0)
+        del groups[_MOST_HOPS // 2 : _MOST_HOPS // 2 + skipped]
+        hops = []
+        for group in groups:
+            first = group[0]
+            line = self._sites.line(forward_node(self._run, self._flow, first) or first.node)
+            op_types = dict.fromkeys(trace.node.op_type for trace in group)
+            hops.append(
+                api.Hop(
+                    path=line.path,
+                    line=line.line,
+                    text=line.text,
+                    phase=first.node.phase,
+                    step=first.step,
+                    rank=first.history.writer.rank,
+                    op_types=list(op_types)[:_MOST_HOP_OPS],
+                )
+            )
+        if skipped:
+            hops[_MOST_HOPS // 2 - 1].skipped = skipped
+        return hops
+
+    def _clear(self) -> tuple[api.Verdict.ValueType, str]:
+        """With no damage in sight: was enough seen to say that there is none?"""
+        writers, run = self._writers, self._run
+        measured, bad = (
+            sum(getattr(w, name) for w in writers) for name in ("measured", "non_finite")
+        )
+        ids = {writer.id for writer in writers}
+        gaps = {gap.kind for gap in reads.gaps(run.connection, run.id) if gap.writer_id in ids}
+        seen = plural(measured, "measured trace")
+        if not measured:
+            finding = "No tensor's elements were looked at."
+            return api.VERDICT_NOT_OBSERVED, with_remedy(finding, run, "health")
+        if gaps.intersection(_LOST) or any(w.last_sequence > w.batches for w in writers):
+            return api.VERDICT_NOT_OBSERVED, f"No damage in {seen}, but other events were lost."
+        if gaps and not self._has_vitals:
+            return api.VERDICT_NOT_OBSERVED, f"No damage in {seen}, but much was not observed."
+        hurt = "loss, gradient or weight" if self._has_vitals else "result"
+        if bad:
+            return api.VERDICT_HARMLESS, f"{bad:,} of {seen} are non-finite, but no {hurt} is."
+        if events.GAP_KIND_HIDDEN in gaps:
+            return api.VERDICT_NOT_OBSERVED, f"No {hurt} is non-finite, but some ops were hidden."
+        return api.VERDICT_HEALTHY, f"No NaN or infinity in {seen}."
+
+    def _list_harmless(self, blame: Blame | None) -> None:
+        if blame and not self._is_observed(blame.origin):
+            return  # Any of them could have fed what was not seen.
+        spoiled = [history for history in self._histories if history.writer.non_finite]
+        found: dict[int, api.Harmless] = {}
+        for history in spoiled[:_HARMLESS_RANKS]:
+            listed = harmless(history, self._flow, self._walker, blame)
+            for trace, reason in itertools.islice(listed, _MOST_HARMLESS):
+                forward = forward_node(self._run, self._flow, trace)
+                entry = api.Harmless(
+                    site=self._sites.brief(trace, forward),
+                    text=self._sites.line(forward or trace.node).text,
+                    reason=reason,
+                )
+                times = history.bad_tensors[trace.node_id, trace.slot].non_finite
+                found.setdefault(trace.node_id, entry).traces += times
+        self._reply.harmless.extend(list(found.values())[:_MOST_HARMLESS])
+
+
+def _value(trace: Trace) -> str:
+    if trace.nan < 0:
+        return "NaN or Inf"
+    return "NaN" if trace.nan else "-Inf" if not trace.positive_inf else "Inf"

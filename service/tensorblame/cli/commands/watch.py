@@ -1,0 +1,42 @@
+from datetime import datetime
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tensorblame.cli import options
+from tensorblame.cli.output import BAD, as_json, err, lines, plain
+from tensorblame.client.analyzer import connect
+from tensorblame.v1 import blame_pb2 as api
+
+
+def watch(
+    once: Annotated[bool, typer.Option("--once", help="List the alerts so far, and end.")] = False,
+    run: options.Run = "",
+    db: options.Db = None,
+    server: options.Server = None,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print each reply as a line of JSON.")
+    ] = False,
+) -> None:
+    """Print a run's alerts as they are raised, until it finishes."""
+    is_quiet = True
+    with connect(server, db=db) as client:
+        for reply in client.watch(run=run, follow=not once):
+            is_quiet = False
+            if json:
+                print(as_json(reply, indent=None), flush=True)
+            else:
+                lines([_line(reply.alert)])
+    if is_quiet:
+        err.print("No alert was raised. `tensorblame why` says whether enough was observed.")
+
+
+def _line(alert: api.Alert) -> Text:
+    step = f"step {alert.step}  " if alert.step >= 0 else ""
+    return Text.assemble(
+        (f"{datetime.fromtimestamp(alert.raised_us / 1e6):%Y-%m-%d %H:%M:%S}  ", "dim"),
+        f"{step}rank {alert.rank}  ",
+        (api.AlertKind.Name(alert.kind).removeprefix("ALERT_KIND_").replace("_", " ").lower(), BAD),
+        plain(f"  {alert.detail}"),
+    )
