@@ -1,0 +1,40 @@
+"""`why` on real training scripts with known faults, and on their healthy twins."""
+
+import pytest
+
+from tensorblame.v1 import blame_pb2 as api
+from tests.support import cases
+from tests.support.processes import python
+
+
+@pytest.fixture(scope="module")
+def _tensorflow_runs(shared_server):
+    python("-m", "tests.support.cases", "tensorflow", shared_server, cwd=cases.FOLDER.parents[3])
+
+
+def check(case, client):
+    reply = client.why(run=f"{case} broken")
+    found = cases.findings(reply) | {"twin": cases.verdict(client.why(run=f"{case} healthy"))}
+    assert {name: found[name] for name in case.expected} == case.expected
+    assert (reply.origin.path, reply.origin.line) == (str(case.path), case.line("blame"))
+    assert reply.mask.line == case.line("mask")
+    assert (reply.path[0].line, reply.path[-1].step) == (reply.origin.line, reply.damage.step)
+
+    def alerts(variant):
+        return [each.alert.kind for each in client.watch(run=f"{case} {variant}")]
+
+    assert api.ALERT_KIND_DAMAGE in alerts("broken")
+    assert alerts("healthy") == []
+
+
+@pytest.mark.parametrize("case", cases.cases("torch"), ids=str)
+def test_pytorch(case, shared_server, shared_client):
+    for variant in ("broken", "healthy"):
+        case.trace(variant, shared_server)
+    check(case, shared_client)
+
+
+@pytest.mark.usefixtures("_tensorflow_runs")
+@pytest.mark.parametrize("case", cases.cases("tensorflow"), ids=str)
+def test_tensorflow(case, shared_client):
+    check(case, shared_client)
