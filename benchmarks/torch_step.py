@@ -30,7 +30,8 @@ def step_seconds(mode, size, device, db):
     """The mean, so that the steps in which a batch leaves count in full."""
     layers, width, batch, length = size
     torch.manual_seed(0)
-    config = GPT2Config(VOCABULARY, length, width, layers, 4, bos_token_id=0, eos_token_id=0)
+    shape = {"n_layer": layers, "n_embd": width, "n_head": 4, "n_positions": length}
+    config = GPT2Config(**shape, vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0)
     model = GPT2LMHeadModel(config).to(device)
     model.loss_type = "ForCausalLM"
     optimizer = torch.optim.AdamW(model.parameters())

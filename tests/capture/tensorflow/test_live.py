@@ -42,7 +42,7 @@ def fit(**options):
     x = np.random.rand(24, 4)
     model.fit(x, x[:, 0], batch_size=8, verbose=0)
     history = model.fit(x, x[:, 0], batch_size=8, epochs=2, verbose=0, **options).history
-    return history, [weight.tolist() for weight in model.get_weights()]
+    return np.concatenate([history["loss"], *map(np.ravel, model.get_weights())]).tolist()
 
 
 def wait(condition):
@@ -56,7 +56,10 @@ with tensorblame.trace("tf"):
     found = train()
     facts["live"] = wait(lambda: any(run.name == "tf" and run.traces for run in client.runs().runs))
 facts["identical"] = found == train()
-facts["keras identical"] = fit(callbacks=[TensorblameCallback("tf keras")]) == fit()
+facts["fused"] = fit(callbacks=[TensorblameCallback("tf keras")]), fit()
+tf.config.optimizer.set_experimental_options({"remapping": False})
+facts["unfused"] = fit(callbacks=[TensorblameCallback("tf unfused")]), fit()
+tf.config.optimizer.set_experimental_options({"remapping": True})
 
 with tensorblame.trace("tf explicit") as tracer:
     tracer.step(10)
@@ -105,9 +108,15 @@ def test_a_run_is_followed_live_past_the_ring_with_its_steps(store, facts):
     assert run.gaps == []
 
 
-def test_losses_and_weights_are_bit_identical(facts):
+def test_losses_and_weights_are_bit_identical_where_no_ops_are_fused(facts):
+    traced, untraced = facts["unfused"]
+    assert traced == untraced
     assert facts["identical"]
-    assert facts["keras identical"]
+
+
+def test_a_fusion_that_measuring_prevents_changes_only_rounding(facts):
+    traced, untraced = facts["fused"]
+    assert traced == pytest.approx(untraced, abs=1e-6)
 
 
 def test_the_callback_sees_a_model_that_was_fitted_before(store):

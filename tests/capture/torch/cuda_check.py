@@ -94,3 +94,25 @@ def test_a_cuda_graph_captures_none_of_our_kernels(traced):
         y.abs()
     assert result.run.one("abs").inputs[0].negative_inf == 4
     assert result.run.has_gap("CUDA graph")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scalers_skipped_step_is_counted_and_training_is_bit_identical(traced, fused):
+    def run():
+        model, scaler = mlp(), torch.amp.GradScaler(init_scale=2.0**24, backoff_factor=2**-16)
+        optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with torch.autocast("cuda"):
+                loss = model(torch.randn(6, 8)).square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return [scaler.get_scale(), *model.parameters()]
+
+    with traced() as result:
+        found = run()
+    assert_identical(found, run())
+    assert found[0] == 2**8
+    assert [trace.step for trace in result.run.of("loss")] == [0, 1, 2]
+    assert {trace.step for trace in result.run.of("gradient") if trace.is_bad} == {0}

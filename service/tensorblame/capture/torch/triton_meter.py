@@ -12,9 +12,9 @@ _MOST_PROGRAMS = 512
 
 @triton.jit(do_not_specialize=["count", "row"])  # type: ignore[untyped-decorator]
 def _count(elements: Any, count: tl.int64, table: Any, row: tl.int64, block: tl.constexpr) -> None:
-    wide = elements.dtype.element_ty.primitive_bitwidth > 32 or elements.dtype.element_ty.is_int()
-    kind: tl.constexpr = tl.float64 if wide else tl.float32
-    inf = float("inf")
+    given: tl.constexpr = elements.dtype.element_ty
+    kind: tl.constexpr = tl.float64 if given.is_fp64() or given.is_int() else tl.float32
+    inf: tl.constexpr = float("inf")
     low, high = tl.full([block], inf, kind), tl.full([block], -inf, kind)
     nan, below, above = (
         tl.zeros([block], tl.int32),
