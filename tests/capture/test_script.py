@@ -5,7 +5,7 @@ import pytest
 from tests.support.processes import command, python, write_script
 
 PROBE = """
-import atexit, os, pickle, sys
+import atexit, os, pickle, signal, sys
 import helper
 
 class Mine: ...
@@ -22,7 +22,8 @@ def without_ours(text):
 
 
 @pytest.mark.parametrize(
-    "ending", ["", "sys.exit(7)", "sys.exit('gave up')", "helper.fail()", "1 +"]
+    "ending",
+    ["", "sys.exit(7)", "sys.exit('gave up')", "helper.fail()", "1 +", "signal.raise_signal(2)"],
 )
 def test_arguments_imports_output_and_status_are_kept(tmp_path, ending):
     folder = tmp_path / "größe 1"

@@ -30,12 +30,16 @@ def main() -> None:
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
         else:
             _run_file(str(Path(sys.argv[0]).absolute()))
-    except Exception as error:
+    except SystemExit:
+        raise
+    except BaseException as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        sys.exit(1)
+        # Python picks the status, and after Ctrl-C dies of the signal, as a shell expects.
+        sys.excepthook = lambda *_: None
+        raise
 
 
 def _run_file(path: str) -> None:

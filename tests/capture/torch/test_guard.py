@@ -107,7 +107,7 @@ def test_a_step_that_updates_is_not_run_twice(traced):
     with traced() as result:
         result.tracer.guard(step, model)()
     assert len(calls) == 1
-    assert result.run.has_gap("runs the optimizer")
+    assert result.run.has_gap("itself updates weights")
 
 
 def test_a_run_that_stays_broken_is_replayed_ever_more_rarely(traced):
@@ -116,3 +116,46 @@ def test_a_run_that_stays_broken_is_replayed_ever_more_rarely(traced):
     with traced() as result:
         train(model, steps=10, wrap=lambda step: result.tracer.guard(step, model))
     assert [trace.step for trace in result.run.of("relu")] == [0, 1, 3, 7]
+
+
+def test_a_step_that_updates_by_hand_is_not_run_twice(traced):
+    model = nn.Linear(2, 1)
+    expected = model.bias.detach() - 1
+
+    def step(x):
+        model(x).sum().backward()
+        with torch.no_grad():
+            model.bias -= model.bias.grad
+
+    with traced() as result:
+        result.tracer.guard(step, model)(torch.full((2,), torch.inf))
+    assert_identical(model.bias.detach(), expected)
+    assert result.run.has_gap("itself updates weights")
+
+
+def test_a_replay_leaves_the_users_own_generator_where_it_was(traced):
+    model, states = nn.Linear(2, 1), []
+    generator = torch.Generator()
+
+    def step():
+        noise = torch.rand(2, generator=generator) + torch.rand(2, generator=generator)
+        states.append(generator.get_state())
+        (model(noise) / 0).sum().backward()
+
+    with traced() as result:
+        result.tracer.guard(step, iter([model]))()
+    assert len(states) == 2
+    assert_identical(generator.get_state(), states[0])
+
+
+def test_a_bad_loss_is_replayed_late_in_a_long_accumulation(traced):
+    model = nn.Linear(2, 1)
+
+    def step(offset):
+        (model(torch.ones(2)).sum() + offset.log()).backward()
+
+    with traced() as result:
+        guarded = result.tracer.guard(step, model)
+        for offset in [1.0] * 64 + [-1.0]:
+            guarded(torch.tensor(offset))
+    assert result.run.one("log").nan == 1

@@ -4,15 +4,17 @@ import copy
 import io
 import math
 import pickle
+import sys
 import threading
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.flop_counter import FlopCounterMode
 
-from tensorblame.capture.torch import meter
+from tensorblame.capture.torch import journal, meter
 from tensorblame.v1 import events_pb2 as events
 from tests.support.torch_models import assert_identical, mlp, train
 
@@ -191,3 +193,43 @@ def test_the_users_own_mode_sees_the_same_while_ours_comes_and_goes(traced):
         train(mlp(), steps=4)
     assert found.get_total_flops() == expected.get_total_flops()
     assert [trace.step for trace in result.run.of("relu")] == [0, 2]
+
+
+def test_exported_graphs_hold_none_of_our_ops(traced):
+    model, x = mlp().eval(), torch.ones(2, 8)
+
+    def graphs():
+        return make_fx(model)(x).code, torch.export.export(model, (x,)).graph_module.code
+
+    with traced() as result:
+        found = graphs()
+        x.sin()
+    assert found == graphs()
+    assert result.run.one("sin")
+
+
+@pytest.mark.parametrize("lines", range(7))
+def test_ctrl_c_while_a_trace_is_written_keeps_the_earlier_ones(traced, lines):
+    def interrupt(frame, event, _):
+        nonlocal lines
+        if frame.f_code is not journal.Journal.add.__code__:
+            return None
+        if event != "call" and (lines := lines - 1) < 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    with traced() as result:
+        x, before = torch.zeros(2).log(), sys.gettrace()
+        sys.settrace(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            x.abs()
+        sys.settrace(before)
+    assert result.run.one("log").negative_inf == 2
+
+
+def test_the_other_formula_for_a_products_gradient_changes_only_rounding(traced):
+    """PyTorch picks it under any dispatch mode."""
+    x = torch.linspace(0.5, 2, 16, requires_grad=True)
+    with traced():
+        found = torch.autograd.grad(x.prod(), x)
+    torch.testing.assert_close(found, torch.autograd.grad(x.prod(), x))

@@ -111,3 +111,20 @@ def test_a_norm_that_overflows_is_no_damage(traced):
         (model(torch.ones(1, 8)) * 1e30).sum().backward()
         torch.optim.SGD(model.parameters(), lr=0).step()
     assert [trace.health for trace in result.run.of("gradient")] == [events.HEALTH_FINITE] * 2
+
+
+def test_a_sparse_gradients_norm_adds_up_repeated_rows(traced):
+    table = nn.Embedding(4, 1, sparse=True)
+    with traced() as result:
+        table(torch.tensor([2, 2, 2])).sum().backward()
+        torch.optim.SGD(table.parameters()).step()
+    assert result.run.one("gradient").norm == 3
+
+
+def test_a_loop_with_no_optimizer_is_told_how_to_mark_steps(traced, caplog):
+    weight = torch.ones(1, requires_grad=True)
+    with traced():
+        for _ in range(3):
+            weight.square().backward()
+            weight.data -= 0.1 * weight.grad
+    assert "tracer.step()" in caplog.text

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable
@@ -18,6 +19,8 @@ from tensorblame.capture.torch.ops import Ops
 from tensorblame.capture.torch.recorder import Recorder
 from tensorblame.capture.torch.steps import Steps
 from tensorblame.errors import InvalidError
+
+logger = logging.getLogger("tensorblame")
 
 _all_ops: weakref.WeakSet[Ops] = weakref.WeakSet()
 
@@ -58,15 +61,14 @@ class Backend:
         self._hooks.safely("naming modules", lambda: self._recorder.modules.adopt(model))
 
     def guard(self, step: Callable[..., Any], model: Any) -> Callable[..., Any]:
-        models = [model] if isinstance(model, torch.nn.Module) else model
-        if not isinstance(models, Iterable) or not all(
-            isinstance(each, torch.nn.Module) for each in models
-        ):
+        is_many = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
+        models = list(model) if is_many else [model]
+        if not all(isinstance(each, torch.nn.Module) for each in models):
             raise InvalidError("model: must be a torch.nn.Module, or a list of them")
         if self._settings.every is None:
             self._steps.every = 0
             self._steps.sample()
-        guard = Guard(step, list(models), self._recorder, self._ops, self._steps, self._hooks)
+        guard = Guard(step, models, self._recorder, self._ops, self._steps, self._hooks)
 
         @functools.wraps(step, updated=())
         def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -79,4 +81,9 @@ class Backend:
         self._undo.close()
         self._hooks.safely("the trace's end", lambda: self._steps.publish(is_last=True))
         self._ops.is_active = False
+        if self._steps.backward_passes > 2 and not (self._steps.updates or self._steps.is_explicit):
+            logger.warning(
+                "tensorblame: no optimizer stepped, so the whole run is step 0. "
+                "A loop that updates weights by hand marks its steps with `tracer.step()`."
+            )
         return self._channel.close(deadline)

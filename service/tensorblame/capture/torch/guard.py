@@ -19,7 +19,7 @@ _NOT_REPRODUCED = (
     "A replay did not reproduce the fault. It came from another rank, from compiled or "
     "non-deterministic kernels, from gradients added up earlier, or from state not restored."
 )
-_UPDATED = "A bad step was not replayed, since the guarded function itself runs the optimizer."
+_UPDATED = "A bad step was not replayed, since the guarded function itself updates weights."
 _SHARDED = "A bad step was not replayed, since a sharded model cannot run on one rank alone."
 
 
@@ -36,6 +36,7 @@ class _Start:
     arguments: Any
     first_check: int
     updates: int
+    versions: list[int]
 
 
 class Guard:
@@ -75,15 +76,18 @@ class Guard:
         return result
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Start:
-        devices = {parameter.device for parameter in self._parameters}
-        snapshot = Snapshot(
-            self._buffer_owners, [d for d in devices if d.type not in ("cpu", "meta")]
-        )
+        self._steps.make_room()
+        snapshot = self._snapshot()
         # The step may write into its batch.
         arguments = internals.map_tensors(
             lambda t: t if t.requires_grad else t.clone(), (args, kwargs)
         )
-        return _Start(snapshot, arguments, len(self._steps.checks), self._steps.updates)
+        steps, versions = self._steps, internals.versions(self._parameters)
+        return _Start(snapshot, arguments, len(steps.checks), steps.updates, versions)
+
+    def _snapshot(self) -> Snapshot:
+        devices = {parameter.device for parameter in self._parameters}
+        return Snapshot(self._buffer_owners, [d for d in devices if d.type not in ("cpu", "meta")])
 
     def _needs_replay(self, start: _Start, result: Any) -> bool:
         updated = self._steps.updates != start.updates
@@ -94,6 +98,7 @@ class Guard:
         self._harm = harm
         if not any(harm):
             return False
+        updated |= internals.versions(self._parameters) != start.versions
         if updated or self._is_sharded:
             self._note(_UPDATED if updated else _SHARDED)
             return False
@@ -140,7 +145,7 @@ class Guard:
         """Inside, all is as before the step, and traced. After, all is as the step left it."""
         with contextlib.ExitStack() as undo:
             with internals.unseen():
-                undo.callback(_unseen, self._prepare((), {}).snapshot.restore)
+                undo.callback(_unseen, self._snapshot().restore)
                 start.snapshot.restore()
             aside = GradientsAside(self._parameters)
             undo.callback(aside.restore)
@@ -148,7 +153,7 @@ class Guard:
             undo.enter_context(internals.ddp_bypassed())
             for owner, name, value in (
                 (self._hooks, "before_backward", aside.take_all_behind),
-                (self._ops, "is_replaying", True),
+                (self._ops, "replay", undo.enter_context(contextlib.ExitStack())),
                 (self._recorder.places, "sees_compiled_code", True),
             ):
                 undo.callback(setattr, owner, name, getattr(owner, name))

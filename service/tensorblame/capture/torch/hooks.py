@@ -76,6 +76,7 @@ class Hooks:
 
         def begin(roots: Any) -> None:
             self._leave_optimizer()  # One that raised never said that it had ended.
+            self._steps.backward_passes += 1
             if not state.loss_is_checked:
                 self.check_loss(roots)
             state.loss_is_checked = False

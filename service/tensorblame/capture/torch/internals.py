@@ -48,6 +48,11 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def versions(tensors: list[torch.nn.Parameter]) -> list[int]:
+    """Each goes up with a write in place, other than through `.data`."""
+    return [tensor._version for tensor in tensors]
+
+
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
@@ -96,6 +101,8 @@ class OpMode(TorchDispatchMode):
 
 
 _stack_depth: Callable[[], int] = torch._C._len_torch_dispatch_stack
+# In the handler, the only modes still on are those beneath ours: a graph tracer's or a fake one.
+modes_beneath = _stack_depth
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from tensorblame.columns.codec import UNKNOWN
 from tensorblame.columns.traces import Layout, Layouts, Traces, blank_rows, health_from_counts
 from tensorblame.v1 import events_pb2 as events
 
-_COLUMNS = ("node", "slot", "time_us", "layout", "size", "input_count", "role")
+_COLUMNS = ("node", "slot", "time_us", "layout", "size", "role")
 # A loop with no optimizer has no step to end it.
 _MOST_ROWS, _LONGEST_US = 50_000, 10_000_000
 _MOST_LAYOUTS = 4096
@@ -35,16 +35,17 @@ class Traced(NamedTuple):
 
 UNTRACED = Traced(UNKNOWN, 0, 0, [])
 
+# The values of the columns, the figures, the inputs, and whether the tensor is sparse.
+_Entry = tuple[tuple[int, ...], Figures, Sequence[Traced], bool]
+
 
 class Journal:
     def __init__(self, outbox: Outbox, meter: Meter) -> None:
         self._outbox, self._meter = outbox, meter
         self.step = 0
-        self.next_order = 0
-        self._rows: list[int] = []
-        self._figures: list[Figures] = []
-        self._inputs: list[int] = []
-        self._sparse: list[int] = []
+        self._first_order = 0
+        # One append adds a trace, so Ctrl-C cannot leave half of one to spoil the rest.
+        self._entries: list[_Entry] = []
         # By order.
         self.norms: dict[int, float] = {}
         self._layouts = Layouts()
@@ -55,9 +56,9 @@ class Journal:
 
     @property
     def is_overdue(self) -> bool:
-        rows = self._rows
-        return len(self._figures) > _MOST_ROWS or (
-            bool(rows) and rows[-len(_COLUMNS) + 2] - rows[2] > _LONGEST_US
+        entries = self._entries
+        return len(entries) > _MOST_ROWS or (
+            bool(entries) and entries[-1][0][2] - entries[0][0][2] > _LONGEST_US
         )
 
     def add(
@@ -72,13 +73,10 @@ class Journal:
         tensor = local_shard(tensor)
         key = (tensor.dtype, None if tensor.is_nested else tensor.shape, tensor.device)
         layout, size = self._layout_cache.get(key) or self._add_layout(key)
-        self._rows += (node, slot, time.time_ns() // 1000, layout, size, len(inputs), role)
-        if tensor.layout is not torch.strided:
-            self._sparse.append(len(self._figures))
-        self._figures.append(figures)
-        self._inputs += [traced[0] for traced in inputs]
-        self.next_order += 1
-        return Traced(self.next_order - 1, node, slot, figures)
+        order = self._first_order + len(self._entries)
+        row = (node, slot, time.time_ns() // 1000, layout, size, role)
+        self._entries.append((row, figures, tuple(inputs), tensor.layout is not torch.strided))
+        return Traced(order, node, slot, figures)
 
     def note(self, kind: events.GapKind.ValueType, detail: str) -> None:
         """Counts a gap, at most once to a step."""
@@ -107,30 +105,32 @@ class Journal:
         return traces
 
     def _take(self) -> Traces:
-        rows = blank_rows(len(self._figures))
-        first_order = self.next_order - len(rows)
-        rows["order"], rows["step"] = np.arange(first_order, self.next_order), self.step
-        columns = np.array(self._rows, np.int64).reshape(-1, len(_COLUMNS)).T
+        entries, norms, first_order = self._entries, self.norms, self._first_order
+        self._entries, self.norms, self._first_order = [], {}, first_order + len(entries)
+        values, figures, inputs, are_sparse = zip(*entries, strict=True) if entries else [()] * 4
+        sparse = np.array(are_sparse, np.bool_)
+
+        rows = blank_rows(len(entries))
+        rows["order"], rows["step"] = np.arange(first_order, self._first_order), self.step
+        rows["input_count"] = list(map(len, inputs))
+        columns = np.array(values, np.int64).reshape(-1, len(_COLUMNS)).T
         for name, column in zip(_COLUMNS, columns, strict=True):
             rows[name] = column
-        rows["min"], rows["max"], *counts, counted = np.array(self._figures, float).reshape(-1, 6).T
+        rows["min"], rows["max"], *counts, counted = np.array(figures, float).reshape(-1, 6).T
         # An expanded view repeats each of the elements that were counted.
         repeats = np.maximum(rows["size"] // counted, 1)
-        repeats[self._sparse] = 1
+        repeats[sparse] = 1
         for name, count in zip(("nan", "negative_inf", "positive_inf"), counts, strict=True):
             rows[name] = np.where(count > 0, count * repeats, count)
         health_from_counts(rows)
         # Complex numbers have no order, and a sparse tensor's values leave out its zeros.
-        rangeless = np.array(["complex" in layout.dtype for layout in self._layouts])[
-            rows["layout"]
-        ]
-        rangeless[self._sparse] = True
+        are_complex = np.array(["complex" in layout.dtype for layout in self._layouts], np.bool_)
+        rangeless = are_complex[rows["layout"]] | sparse
         rows["min"][rangeless] = rows["max"][rangeless] = np.nan
-        rows["norm"][np.fromiter(self.norms, np.int64) - first_order] = list(self.norms.values())
+        rows["norm"][np.fromiter(norms, np.int64) - first_order] = list(norms.values())
 
-        traces = Traces(rows, list(self._layouts), np.array(self._inputs, np.int64))
-        self._rows, self._figures, self._inputs, self._sparse = [], [], [], []
-        self.norms = {}
+        orders = np.array([traced.order for each in inputs for traced in each], np.int64)
+        traces = Traces(rows, list(self._layouts), orders)
         if len(self._layouts) > _MOST_LAYOUTS:
             self._layouts, self._layout_cache = Layouts(), {}
         return traces

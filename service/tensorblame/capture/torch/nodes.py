@@ -73,7 +73,6 @@ class Nodes:
         self, node: Node, inputs: Sequence[Traced], device: str, attributes: Mapping[str, str]
     ) -> None:
         """Sends the node, with what its first execution showed."""
-        node.is_defined = True
         place = node.place
         self._emit(
             events.Node(
@@ -89,6 +88,7 @@ class Nodes:
                 forward_id=place.forward.id if place.forward else 0,
             )
         )
+        node.is_defined = True
 
     def _new(self, place: Place, op_type: str, stem: str, variant: str, nth: int) -> Node:
         earlier = self._names[stem]

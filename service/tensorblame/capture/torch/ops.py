@@ -1,5 +1,6 @@
 """Records each op: its node, the traces that it read, and a trace of each tensor that it wrote."""
 
+import contextlib
 import math
 import re
 import sys
@@ -51,14 +52,26 @@ class Ops:
         self._keeps_faults = settings.fault_values
         self._faults_kept: set[Node] = set()
         self.is_active = True
-        self.is_replaying = False
+        # During a replay, what is to be undone after it.
+        self.replay: contextlib.ExitStack | None = None
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.replay is not None
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
         if not self.is_active or (info := op_info(op)).kind is Kind.IGNORED:
             return op(*args, **kwargs)
-        if self.is_replaying and info.kind is Kind.COLLECTIVE:
-            raise CollectiveInReplayError(info.name)
+        if internals.modes_beneath():  # Our ops must not end up in an exported graph.
+            recorder.lineage.distrust()
+            return op(*args, **kwargs)
+        if self.replay is not None:
+            if info.kind is Kind.COLLECTIVE:
+                raise CollectiveInReplayError(info.name)
+            for argument in (*args, *kwargs.values()):
+                if isinstance(argument, torch.Generator):
+                    self.replay.callback(argument.set_state, argument.get_state())
 
         call = None
         with recorder.lock:

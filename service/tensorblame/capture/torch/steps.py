@@ -33,7 +33,7 @@ class Steps:
         self.every = every
         self.is_traced = False
         self.is_explicit = False
-        self.updates = 0
+        self.updates = self.backward_passes = 0
         # Started, and not yet recorded.
         self.checks: list[vitals.Check] = []
         # By a parameter's id: the trace of its gradient in this step's replay.
@@ -79,6 +79,11 @@ class Steps:
         is_traced = self.is_traced and is_own_thread
         self.checks.append(vitals.Check(role, place, names, norms, sources, is_traced))
         if len(self.checks) > _MOST_CHECKS_WAITING:
+            self.publish()
+
+    def make_room(self) -> None:
+        """So that the checks of the pass that begins are still waiting when it ends."""
+        if len(self.checks) > _MOST_CHECKS_WAITING // 2:
             self.publish()
 
     def check_parameters(

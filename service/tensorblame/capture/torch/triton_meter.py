@@ -1,7 +1,5 @@
 """All of a tensor's figures in one CUDA launch and one pass, with no temporary tensor."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +9,9 @@ _MOST_PROGRAMS = 512
 
 
 @triton.jit(do_not_specialize=["count", "row"])  # type: ignore[untyped-decorator]
-def _count(elements: Any, count: tl.int64, table: Any, row: tl.int64, block: tl.constexpr) -> None:
+def _count(
+    elements: tl.tensor, count: tl.int64, table: tl.tensor, row: tl.int64, block: tl.constexpr
+) -> None:
     given: tl.constexpr = elements.dtype.element_ty
     kind: tl.constexpr = tl.float64 if given.is_fp64() or given.is_int() else tl.float32
     inf: tl.constexpr = float("inf")

@@ -34,16 +34,16 @@ class Norms:
         self.is_bad = False
         groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
         for index, tensor in enumerate(tensors):
-            if (memory := readable(tensor)) is not None:
+            # A sparse gradient can list an element many times, and their sum is its value.
+            if (memory := readable(tensor.coalesce() if tensor.is_sparse else tensor)) is not None:
                 groups[memory.device, memory.dtype][index] = memory
         self.started = [(_norms([*g.values()], are_losses), [*g]) for g in groups.values()]
 
     def fill(self, index: int, value: float) -> None:
         self.values[index] = abs(value)
         self.figures[index] = [value, value, *FINITE[2:]] if self._are_losses else FINITE
-        if not math.isfinite(
-            value
-        ):  # Finite elements can overflow a norm too, so they are counted.
+        # Finite elements can overflow a norm too, so they are counted.
+        if not math.isfinite(value):
             memory = readable(self.tensors[index])
             assert memory is not None
             self.figures[index] = Meter(wait=True).measure(memory)
