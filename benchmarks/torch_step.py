@@ -42,7 +42,7 @@ def step_seconds(mode, size, device, db):
 
     def run_for(seconds):
         steps, began = 0, time.perf_counter()
-        while time.perf_counter() - began < seconds:
+        while not steps or time.perf_counter() - began < seconds:
             optimizer.zero_grad()
             step(tokens)
             optimizer.step()
@@ -57,7 +57,7 @@ def step_seconds(mode, size, device, db):
         elif mode != "untraced":
             tracer = stack.enter_context(tensorblame.trace("benchmark", db=db, framework="torch"))
             step = tracer.guard(step, model) if mode == "guard" else step
-        run_for(1e-9)
+        run_for(0)
         run_for(WARM_UP)  # The embedded server starts meanwhile.
         return run_for(SECONDS_A_TURN)
 
