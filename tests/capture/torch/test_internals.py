@@ -81,6 +81,31 @@ def test_a_compiled_call_is_announced_and_shows_on_the_stack():
     assert found == ["called", True, False]
 
 
+def test_dynamo_compiles_neither_the_mode_nor_its_handler():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def handle(op, args, kwargs):
+        torch.ones(1).cos()
+        return op(*args, **kwargs)
+
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.skip_frame()
+        return x.exp()
+
+    mode = internals.OpMode(handle)
+    mode.switch(True)
+    try:
+        torch.compile(broken, backend=backend)(torch.ones(1))
+    finally:
+        mode.switch(False)
+    assert graphs == []
+
+
 def test_tensors_tell_of_their_memory_and_their_writes():
     weight = nn.Parameter(torch.ones(1), requires_grad=False)
     before = internals.versions([weight])

@@ -14,8 +14,8 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 # Code whose frame on the stack says where an op is running.
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 BACKWARD_ENGINE = torch.autograd.graph._engine_run_backward.__code__
-# Between an op's caller and our handler: ours, and the two that keep Dynamo out of it.
-HANDLER_FRAMES = 3
+# Between an op's caller and our handler.
+HANDLER_FRAMES = 1
 
 running_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 next_autograd_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
@@ -45,7 +45,7 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor. Any other tensor is its own."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return tensor if type(tensor) is torch.Tensor else getattr(tensor, "_local_tensor", tensor)
 
 
 def versions(tensors: list[torch.nn.Parameter]) -> list[int]:
@@ -79,6 +79,10 @@ class OpMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Otherwise compiled code would run eagerly, and stay so.
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # We keep Dynamo out ourselves, at a fraction of the cost of its wrappers.
+
     def __torch_dispatch__(
         self,
         func: Any,
@@ -86,7 +90,11 @@ class OpMode(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        return self._handler(func, args, kwargs or {})
+        compiler = _set_compiler(None)
+        try:
+            return self._handler(func, args, kwargs or {})
+        finally:
+            _set_compiler(compiler)
 
     def switch(self, on: bool) -> bool:
         """Returns whether it was on.
@@ -100,6 +108,8 @@ class OpMode(TorchDispatchMode):
         return self in stack
 
 
+eval_frame.skip_code(OpMode.__torch_dispatch__.__code__)
+_set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 _stack_depth: Callable[[], int] = torch._C._len_torch_dispatch_stack
 # In the handler, the only modes still on are those beneath ours: a graph tracer's or a fake one.
 modes_beneath = _stack_depth

@@ -76,7 +76,7 @@ class Journal:
         order = self._first_order + len(self._entries)
         row = (node, slot, time.time_ns() // 1000, layout, size, role)
         self._entries.append((row, figures, tuple(inputs), tensor.layout is not torch.strided))
-        return Traced(order, node, slot, figures)
+        return tuple.__new__(Traced, (order, node, slot, figures))  # Skips a Python call.
 
     def note(self, kind: events.GapKind.ValueType, detail: str) -> None:
         """Counts a gap, at most once to a step."""

@@ -79,12 +79,13 @@ class Lineage:
     def clear(self) -> None:
         self._contents.clear()
 
+    def known(self, tensor: torch.Tensor) -> Traced | None:
+        """The trace of exactly these elements, if there is one."""
+        return self._of(tensor).traces.get(_form(tensor))
+
     def read(self, tensor: torch.Tensor, observe: Observe) -> Traced:
-        """The trace of exactly these elements, made now if there is none."""
-        contents, form = self._of(tensor), _form(tensor)
-        if traced := contents.traces.get(form):
-            return traced
-        span = extent(tensor)
+        """Makes the trace of elements that are not `known`."""
+        contents, span = self._of(tensor), extent(tensor)
         if same := contents.traces.get((span, tensor.dtype)):  # In another shape.
             traced = observe(READ, tensor, [same], same.figures)
         else:

@@ -40,8 +40,8 @@ def extent(tensor: torch.Tensor) -> Extent:
     width = tensor.element_size()
     start = int(tensor.storage_offset()) * width
     if tensor.is_contiguous():
-        size = tensor.numel() * width
-        return Extent(start, start + size, size)
+        size = tensor.nbytes
+        return tuple.__new__(Extent, (start, start + size, size))  # Skips a Python call.
     last, count = 0, 1
     for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
         last += (length - 1) * stride

@@ -112,8 +112,8 @@ def _all_figures(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def _measure_now(tensor: torch.Tensor) -> Figures:
     # One pass tells a sound tensor from a bad one, since a NaN takes over both ends.
-    ends = torch.aminmax(tensor)
-    low, high = ends[0].item(), ends[1].item()
+    ends = (tensor,) if tensor.dim() == 0 else torch.aminmax(tensor)
+    low, high = ends[0].item(), ends[-1].item()
     if -math.inf < low <= high < math.inf:
         return [low, high, 0, 0, 0, 1]
     return [*_tidied([figure.item() for figure in _all_figures(tensor)]), tensor.numel()]

@@ -30,7 +30,7 @@ class Node:
     is_defined: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Place:
     site: Site
     phase: Phase
@@ -57,7 +57,7 @@ class Nodes:
         nth = self._rounds.get(key, 0)
         if counted and nth + 1 < _MOST_ROUNDS[place.phase]:
             self._rounds[key] = nth + 1
-        rounds = self._nodes.setdefault(key, [])
+        rounds = self._nodes.get(key) or self._nodes.setdefault(key, [])
         if nth == len(rounds):
             stem = f"{place.scope or place.site.scope}/{op_type.strip('_')}"
             rounds.append(self._new(place, op_type, stem, variant, nth))

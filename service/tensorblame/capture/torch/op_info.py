@@ -3,7 +3,6 @@
 import enum
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,11 +107,13 @@ def pick(which: tuple[Argument, ...], args: tuple[Any, ...], kwargs: dict[str, A
     return [args[place] if place < given else kwargs.get(name) for place, name in which]
 
 
-def tensors_in(values: Any, place: int | None = None) -> Iterator[tuple[torch.Tensor, int | None]]:
+def tensors_in(values: Any, place: int | None = None) -> list[tuple[torch.Tensor, int | None]]:
     """The tensors among arguments or results, each with its place in its list, if it is in one."""
+    found = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            yield value, place
+            found.append((value, place))
         elif isinstance(value, list | tuple):
             for index, element in enumerate(value):
-                yield from tensors_in((element,), index)
+                found += tensors_in((element,), index)
+    return found

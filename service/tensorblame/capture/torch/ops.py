@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 import sys
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,7 +118,7 @@ class Ops:
     ) -> _Call:
         recorder = self._recorder
         given = (*args, *kwargs.values()) if info.reads is None else pick(info.reads, args, kwargs)
-        read = list(tensors_in(given))
+        read = tensors_in(given)
         inputs: list[Traced] = []
         if info.kind is Kind.COMPUTE:
             inputs = [recorder.read(tensor, place) for tensor, _ in read]
@@ -147,6 +148,7 @@ class Ops:
         self, call: _Call, outputs: list[Found], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         recorder, info, node = self._recorder, call.info, call.node
+        by_index = _inputs_by_index(call) if info.is_listwise else None
         for slot, (tensor, index) in enumerate(outputs):
             memory = readable(tensor)
             figures, inputs = UNMEASURED, call.inputs
@@ -157,7 +159,8 @@ class Ops:
                 figures = recorder.measure(tensor, memory)
                 if is_bad(figures) and not info.is_fill:
                     self._look_into(call, outputs, figures)
-                inputs = _inputs_of(call, index)
+                if by_index is not None and index is not None:
+                    inputs = [call.inputs[at] for at in sorted(by_index[index] + by_index[None])]
             if not node.is_defined:
                 recorder.define(
                     node, call.inputs or inputs, tensor, _attributes(info, args, kwargs)
@@ -211,8 +214,10 @@ def _outputs(
     """What the op returned, and what else it wrote to."""
     if isinstance(result, torch.Tensor):
         outputs: list[Found] = [(result, None)]
+        if len(info.writes) == 1 and args and info.writes[0][0] == 0 and args[0] is result:
+            return outputs
     else:
-        outputs = list(tensors_in(result if isinstance(result, tuple) else (result,)))
+        outputs = tensors_in(result if isinstance(result, tuple) else (result,))
     if info.writes:
         returned = {id(tensor) for tensor, _ in outputs}
         written = tensors_in(pick(info.writes, args, kwargs))
@@ -220,11 +225,12 @@ def _outputs(
     return outputs
 
 
-def _inputs_of(call: _Call, index: int | None) -> list[Traced]:
-    if index is None or not call.info.is_listwise:
-        return call.inputs
-    pairs = zip(call.read, call.inputs, strict=True)
-    return [traced for (_, place), traced in pairs if place in (index, None)]
+def _inputs_by_index(call: _Call) -> dict[int | None, list[int]]:
+    """For each place in a list op's lists, which inputs lie there. Under None, those in no list."""
+    found = defaultdict(list)
+    for at, (_, index) in enumerate(call.read):
+        found[index].append(at)
+    return found
 
 
 def _constant(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

@@ -10,7 +10,8 @@ from tensorblame.capture.torch.nodes import Node, Place
 from tensorblame.capture.torch.sites import Site, Sites
 from tensorblame.v1 import events_pb2 as events
 
-_FORWARD_OPS_REMEMBERED = 100_000
+# A graph seldom outlives its step, so far fewer forward ops are remembered from steps gone by.
+_MOST_IN_A_STEP, _MOST_BETWEEN_STEPS = 100_000, 2048
 
 
 class _ForwardOps:
@@ -31,9 +32,12 @@ class _ForwardOps:
                 self._recent.update(dict.fromkeys(range(self._next, upto), self._last))
             if needs_gradient:
                 self._recent[upto - 1] = node
-            if len(self._recent) > _FORWARD_OPS_REMEMBERED:
-                self._recent, self._older = {}, self._recent
+            self.age(_MOST_IN_A_STEP)
         self._next, self._last = upto, node
+
+    def age(self, most: int) -> None:
+        if len(self._recent) > most:
+            self._recent, self._older = {}, self._recent
 
     def get(self, number: int) -> Node | None:
         return self._recent.get(number) or self._older.get(number)
@@ -48,6 +52,10 @@ class Places:
         self.optimizer = ""
         self.backward_site: Site | None = None
         self.sees_compiled_code = False
+
+    def next_step(self) -> None:
+        for ops in self._by_thread.values():
+            ops.age(_MOST_BETWEEN_STEPS)
 
     def call_site(self, frame: FrameType | None) -> Site:
         site = self._sites.position(frame).site

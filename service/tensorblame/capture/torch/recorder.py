@@ -82,7 +82,9 @@ class Recorder:
         """The trace of a tensor's present contents. If none has them, one is made at `place`."""
         if (memory := readable(tensor)) is None:
             return UNTRACED
+        return self.lineage.known(memory) or self._read_anew(tensor, memory, place)
 
+    def _read_anew(self, tensor: torch.Tensor, memory: torch.Tensor, place: Place) -> Traced:
         def observe(
             op_type: str, memory: torch.Tensor, writes: Sequence[Traced], figures: Figures | None
         ) -> Traced:

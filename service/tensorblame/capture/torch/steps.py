@@ -126,6 +126,7 @@ class Steps:
         recorder.journal.begin(step)
         recorder.nodes.restart()
         recorder.lineage.next_step()
+        recorder.places.next_step()
         recorder.compiled_call = None
         self.sample()
 
