@@ -15,6 +15,8 @@ from tensorblame.v1.graph_pb2 import StackFrame
 _CONTEXT_LINES = 2
 _MOST_FRAMES = 200
 _FRAMEWORK = re.compile(r"/(torch|tensorflow|keras|tf_keras|tensorblame)/|<frozen ")
+# tfdbg records a stack from inside its own callback.
+_DEBUGGER = re.compile(r"/tensorflow/python/(debug/|framework/op_callbacks)")
 
 
 class Sites:
@@ -57,6 +59,8 @@ class Sites:
             while site.context and not site.context[-1].text:
                 del site.context[-1]
         frames = list(itertools.islice(self._run.frames(stack_id), _MOST_FRAMES))[::-1]
+        while len(frames) > 1 and _DEBUGGER.search(self._run.path_of(frames[-1])):
+            del frames[-1]
         for is_library, group in itertools.groupby(frames, self._is_library):
             run = list(group)
             if is_library:

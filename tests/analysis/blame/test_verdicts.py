@@ -97,6 +97,53 @@ def test_with_no_training_a_bad_result_is_the_damage(shared_server, shared_clien
     assert [each.site.op_type for each in reply.harmless] == ["sqrt"]
 
 
+@pytest.mark.parametrize("is_skipped", [True, False])
+def test_a_bad_loss_that_the_script_skips_is_blamed_and_a_bad_metric_is_not(
+    is_skipped, shared_server, shared_client
+):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with tensorblame.trace(f"skips {is_skipped}", server=shared_server, framework="torch"):
+        for step in range(4):
+            with torch.no_grad():
+                loss_of(model, -torch.ones(3))
+            loss = loss_of(model, torch.full((3,), -1.0 if is_skipped and step == 2 else 1.0))
+            if loss.isfinite():
+                (loss / 2).backward()
+                optimizer.step()
+    reply = shared_client.why(run=f"skips {is_skipped}")
+    found = (reply.verdict, reply.origin.line, reply.origin.step)
+    assert found == (
+        (api.VERDICT_FOUND, LOG_LINE, 2) if is_skipped else (api.VERDICT_HARMLESS, 0, 0)
+    )
+    assert any("no backward pass" in note for note in reply.notes) == is_skipped
+
+
+def test_a_fault_that_the_scaler_hid_is_dated_and_its_scale_is_no_growth(
+    shared_server, shared_client
+):
+    model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with tensorblame.trace("always skipped", server=shared_server, framework="torch"):
+        for _ in range(20):
+            optimizer.zero_grad()
+            scaler.scale((model(torch.ones(3)) * 0).sqrt()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    reply = shared_client.why(run="always skipped")
+    assert (reply.origin.forward_op_type, reply.HasField("growth")) == ("sqrt", False)
+    assert "This op first gave a non-finite result in step 0." in reply.notes
+
+
+def test_the_data_set_of_a_bad_batch_is_not_called_harmless(shared_server, shared_client):
+    model = nn.Linear(1, 1)
+    with tensorblame.trace("data set", server=shared_server, framework="torch"):
+        for batch in torch.tensor([[1.0], [math.nan]]):
+            model(batch).backward()
+    reply = shared_client.why(run="data set")
+    assert (reply.cause.kind, list(reply.harmless)) == (api.CAUSE_KIND_OUTSIDE, [])
+
+
 def test_the_lead_up_shows_the_growth_and_where_it_began(shared_server, shared_client):
     model = nn.Linear(3, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)

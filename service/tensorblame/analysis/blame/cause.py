@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tensorblame.analysis.blame.op_kinds import STEEP, OpKind, kind_of
-from tensorblame.analysis.blame.walk import Blame
+from tensorblame.analysis.blame.walk import Blame, literal
 from tensorblame.analysis.history import Trace
 from tensorblame.store import reads
 from tensorblame.v1 import blame_pb2 as api
@@ -53,7 +53,7 @@ _WORDS: dict[int, tuple[str, str]] = {
         "Run this op in float32 or bfloat16, or scale its input down.",
     ),
     api.CAUSE_KIND_MASKED_ROW: (
-        "A fully masked row: the softmax of nothing but -inf is NaN.",
+        "A fully masked row: {op} of nothing but -inf has no finite answer.",
         "Leave one position of each row unmasked, or mask with the type's lowest finite value.",
     ),
     api.CAUSE_KIND_MASK_LEAK: (
@@ -74,11 +74,16 @@ def likely_cause(
     origin = blame.origin
     kind = _kind(blame, [each for each in inputs if each], forward)
     explanation, remedy = _WORDS[kind]
-    is_slope = forward and kind == api.CAUSE_KIND_INFINITE_SLOPE
-    op = (forward if forward and is_slope else origin.node).op_type.strip("_")
+    names_forward = kind in (api.CAUSE_KIND_INFINITE_SLOPE, api.CAUSE_KIND_MASKED_ROW)
+    op = (forward if forward and names_forward else origin.node).op_type.strip("_")
     if kind in _DIVISIONS and origin.node.phase == events.PHASE_OPTIMIZER:
         explanation = f"{explanation.partition(',')[0].rstrip('.')} in the optimizer's update."
         remedy = _WORDS[api.CAUSE_KIND_UPDATE][1]
+    if kind == api.CAUSE_KIND_MASK_LEAK and not blame.mask:
+        explanation = "{op} with a literal infinity: 0 * inf and inf - inf are NaN."
+        remedy = "Write the infinity with masked_fill or where, and do not compute with it."
+    if kind == api.CAUSE_KIND_OUTSIDE and origin.row["size"] == 1:
+        explanation = "It entered here as a lone number: a literal, or a value from outside."
     if not all(inputs) and kind == api.CAUSE_KIND_UNSPECIFIED:
         # TensorFlow does not trace the arrays that a function or an eager op is handed.
         kind, remedy = api.CAUSE_KIND_OUTSIDE, _WORDS[api.CAUSE_KIND_OUTSIDE][1]
@@ -93,11 +98,13 @@ def _kind(blame: Blame, inputs: list[Trace], forward: reads.Node | None) -> api.
     kind, has_nan = kind_of(origin.node.op_type), origin.nan > 0
     details = origin.history.run.details.get(origin.node_id, events.Node())
     if blame.mask:
-        is_row = kind is OpKind.SOFTMAX and origin.nan != 0
+        is_row = kind_of((forward or origin.node).op_type) is OpKind.SOFTMAX
         return api.CAUSE_KIND_MASKED_ROW if is_row else api.CAUSE_KIND_MASK_LEAK
     if kind in (OpKind.ENTRY, OpKind.VARIABLE):
         return api.CAUSE_KIND_OUTSIDE
-    if kind is OpKind.CONSTANT or "constant" in details.attributes:
+    if has_nan and literal(origin) in ("inf", "-inf"):
+        return api.CAUSE_KIND_MASK_LEAK
+    if kind is OpKind.CONSTANT or literal(origin):
         return api.CAUSE_KIND_CONSTANT
     if kind is OpKind.VITAL:
         return api.CAUSE_KIND_UPDATE

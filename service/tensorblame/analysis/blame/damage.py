@@ -11,6 +11,7 @@ from tensorblame.v1 import events_pb2 as events
 
 _MOST_RANKS_TRIED = 16
 _MOST_RESULTS_TRIED = 200
+_SCALINGS = ("mul", "div")
 
 
 def first_damage(run: RunView, histories: Sequence[History]) -> Iterator[Trace]:
@@ -34,6 +35,22 @@ def first_damage(run: RunView, histories: Sequence[History]) -> Iterator[Trace]:
             if losses.any() or (found and step < 0):
                 break
         yield min(found, key=lambda trace: (trace.row["role"] != events.ROLE_LOSS, trace.order))
+
+
+def first_unused_loss(history: History) -> Trace | None:
+    """A bad result of the op that makes the loss in other steps: the script skipped this one."""
+    run = history.run
+    waiting = [node.id for node in run.nodes.values() if node.op_type == "loss"]
+    makers: set[tuple[int, int]] = set()
+    while waiting:
+        for edge in run.details[waiting.pop()].inputs:
+            if (edge.node_id, edge.slot) not in makers and (node := run.nodes.get(edge.node_id)):
+                makers.add((edge.node_id, edge.slot))
+                # A loss is often scaled only after the script has looked at it.
+                waiting += [node.id] if node.op_type in _SCALINGS else []
+    bad = (tensor for key, tensor in history.bad_tensors.items() if key in makers)
+    traces = (history.get(tensor.first_bad_order) for tensor in bad)
+    return next((trace for trace in traces if trace and trace.row["size"] == 1), None)
 
 
 def first_bad_result(history: History, flow: Dataflow, walker: Walker) -> Trace | None:

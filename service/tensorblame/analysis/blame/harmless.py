@@ -31,12 +31,17 @@ def harmless(
         trace = history.get(tensor.first_bad_order)
         if not trace or tensor.node_id in guilty or flow.suspects(trace):
             continue
-        reason = _reason(trace, flow, walker)
+        if blame and _enters(trace) and _enters(blame.origin) and not _absorber(trace, flow):
+            continue  # It may be the data set that the bad batch was cut from.
         # Every layer has the same mask, and every weight's gradient overflows alike.
         frame = history.run.own_frame(trace.node.stack_id)
-        if (key := (frame and (frame.file_id, frame.line), reason)) not in listed:
+        if (key := (frame and (frame.file_id, frame.line), trace.node.phase)) not in listed:
             listed.add(key)
-            yield trace, reason
+            yield trace, _reason(trace, flow, walker)
+
+
+def _enters(trace: Trace) -> bool:
+    return kind_of(trace.node.op_type) is OpKind.ENTRY
 
 
 def _is_after(history: History, step: int, order: int, origin: Trace) -> bool:
@@ -56,6 +61,8 @@ def _reason(trace: Trace, flow: Dataflow, walker: Walker) -> str:
     op = end.node.op_type.strip("_")
     if kind_of(op) is OpKind.SOFTMAX:
         return f"A mask, which {op} turns into zeros."
+    if trace.node.phase == end.node.phase == events.PHASE_BACKWARD:
+        return f"It is in a gradient, and is discarded by {op}."
     return f"{what} is discarded by {op}."
 
 

@@ -39,7 +39,9 @@ def lead_up(origin: Trace, inputs: Sequence[Trace | None]) -> tuple[list[api.Ser
         series.append(_series(name.replace("_", " "), points))
 
     forward = [node.id for node in run.nodes.values() if node.phase == events.PHASE_FORWARD]
-    watched = np.isin(rows["node"], forward) & (magnitude > 0)
+    # What runs later in each step, such as a loss scaler's sums, cannot have fed the origin.
+    earlier = np.intersect1d(forward, rows["node"][rows["step"] == origin.step])
+    watched = np.isin(rows["node"], earlier) & (magnitude > 0)
     onset = _first_growth(rows[watched], magnitude[watched])
     growth = None if onset is None else history.get(onset)
     return [each for each in series if len(each.steps) > 1], growth

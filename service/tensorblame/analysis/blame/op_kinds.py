@@ -25,6 +25,8 @@ class OpKind(enum.Enum):
         r"inference.*|forward.*|backward.*|(stateful)?partitionedcall|(stateless)?(while|if|case)"
     )
     SOFTMAX = r".*(softmax|attention|logsumexp)(?!.*(backward|grad)).*"
+    # Each result mixes many elements, so one infinity spoils them all and masks nothing.
+    PRODUCT = r"(b?add)?b?m[mv]|(batch)?matmul(v\d)?|linear|dot|einsum|conv(olution|\dd)"
     LOG = r"log(2|10|1p)?|xlogy|logit"
     ROOT = r"r?sqrt|pow|acosh?|asin|atanh|erfinv"
     DIVISION = (

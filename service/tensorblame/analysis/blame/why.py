@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from tensorblame.analysis.attempts import latest_attempt
 from tensorblame.analysis.blame.cause import likely_cause
-from tensorblame.analysis.blame.damage import first_bad_result, first_damage
+from tensorblame.analysis.blame.damage import first_bad_result, first_damage, first_unused_loss
 from tensorblame.analysis.blame.dataflow import Dataflow
 from tensorblame.analysis.blame.gradients import forward_node
 from tensorblame.analysis.blame.harmless import harmless
 from tensorblame.analysis.blame.lead_up import lead_up
 from tensorblame.analysis.blame.op_kinds import OpKind, kind_of
-from tensorblame.analysis.blame.walk import Blame, Walker
+from tensorblame.analysis.blame.walk import Blame, Walker, is_chronic
 from tensorblame.analysis.gaps import describe_gaps
 from tensorblame.analysis.history import History, Trace
 from tensorblame.analysis.remedies import with_remedy
@@ -45,7 +45,7 @@ class _Inquiry:
         self._run, self._writers = run, latest_attempt(run)
         self._histories = [History(run, writer) for writer in self._writers]
         self._flow = Dataflow(run, self._histories)
-        self._walker = Walker(run, self._flow)
+        self._walker = Walker(self._flow)
         self._sites = Sites(run)
         self._has_vitals = any(writer.vitals for writer in self._writers)
         self._reply = api.WhyResponse(run=run.name)
@@ -72,10 +72,13 @@ class _Inquiry:
             blames.append(self._walker.blame(damage))
             if self._is_observed(blames[-1].origin):
                 return blames[-1]
-        if blames or self._has_vitals:
-            return blames[0] if blames else None
+        if blames:
+            return blames[0]
         suspect = (history for history in self._histories if history.writer.non_finite)
-        results = (first_bad_result(each, self._flow, self._walker) for each in suspect)
+        if self._has_vitals:
+            results = (first_unused_loss(each) for each in suspect)
+        else:
+            results = (first_bad_result(each, self._flow, self._walker) for each in suspect)
         result = next(filter(None, results), None)
         return self._walker.blame(result) if result else None
 
@@ -107,7 +110,14 @@ class _Inquiry:
         if growth:
             reply.growth.CopyFrom(sites.full(growth))
 
-        hurt = _HURT.get(damage.row["role"], "a result")
+        if is_chronic(origin):
+            since = origin.history.bad_tensors[origin.node_id, origin.slot].first_bad_step
+            reply.notes.append(f"This op first gave a non-finite result in step {since}.")
+
+        if self._has_vitals and damage.row["role"] not in _HURT:
+            reply.notes.append("The script ran no backward pass on that loss.")
+
+        hurt = _HURT.get(damage.row["role"], "the loss" if self._has_vitals else "a result")
         place = f"{reply.origin.path.rpartition('/')[2] or 'An unknown line'}:{reply.origin.line}"
         when = f" in step {damage.step}" if damage.step >= 0 else ""
         if self._is_observed(origin):
