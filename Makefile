@@ -35,6 +35,10 @@ demo: $(VENV)/installed
 
 bench: $(VENV)/installed
 	python benchmarks/import_dump.py
+	python benchmarks/torch_step.py
+	python benchmarks/torch_memory.py
+	python benchmarks/why_speed.py
+	python -m benchmarks.blame_accuracy
 
 protos: $(GENERATOR)/installed
 	$(call generate,service)

@@ -106,6 +106,15 @@ def test_two_hosts_keep_their_own_text_at_one_path(server, client):
         client.annotate("train.py", host="gamma")
 
 
+def test_after_an_edit_and_a_rerun_the_latest_text_is_the_default(server, client):
+    send(
+        server,
+        batch(writer=1, **program(text="\nold\n", node=1, name="a")),
+        batch(writer=2, **program(text="\nnew\n", node=2, name="b")),
+    )
+    assert client.annotate("train.py").lines[1].text == "new"
+
+
 def test_an_unreadable_file_is_logged_once(database, caplog):
     sent = batch(source_files=[{"path": "/a\nb.py", "unreadable_reason": "Permission denied"}])
     append(database, sent)

@@ -3,6 +3,7 @@
 import posixpath
 import unicodedata
 
+from tensorblame.analysis.attempts import latest_attempt
 from tensorblame.analysis.paging import page
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.suggest import nearest
@@ -59,6 +60,10 @@ def find_file(run: RunView, query: api.FileQuery) -> reads.File:
         if (file.digest or "").startswith(query.digest)
         and (not query.host or query.host in run.hosts[file.id])
     ]
+    hosts = [set(run.hosts[file.id]) for file in chosen]
+    if len(chosen) > 1 and set.intersection(*hosts):  # It was edited, and the job was run again.
+        latest = [reads.file_ids_of(run.connection, run.id, w.id) for w in latest_attempt(run)]
+        chosen = [file for file in chosen if any(file.id in ids for ids in latest)] or chosen
     if len(chosen) == 1:
         return chosen[0]
     choices = _listed(

@@ -5,6 +5,7 @@ from collections import defaultdict
 from tensorblame.analysis.gaps import describe_gaps
 from tensorblame.analysis.paging import page
 from tensorblame.analysis.patterns import matcher
+from tensorblame.analysis.remedies import with_remedy
 from tensorblame.analysis.run_view import RunView
 from tensorblame.store import reads
 from tensorblame.store.database import Connection
@@ -68,7 +69,7 @@ def _made_by_file(run: RunView, node_pattern: str) -> dict[int | None, api.Sourc
 
 def _why_empty(run: RunView, request: api.ListSourcesRequest, on_path: int) -> str:
     if not run.files:
-        return f"Run {run.name!r} recorded no source files."
+        return with_remedy(f"Run {run.name!r} recorded no source files.", run, "stacks")
     if not on_path:
         return (
             f"No path among the run's {plural(len(run.files), 'file')} matches "

@@ -15,10 +15,11 @@ _LIBRARY_FILES_SHOWN = 5
 
 def sources(
     path: Annotated[
-        str, typer.Option(metavar="RE", help="Only paths that match, from the start.")
+        str,
+        typer.Option("--path", "-p", metavar="RE", help="Only paths that match, from the start."),
     ] = "",
     node: Annotated[
-        str, typer.Option(metavar="RE", help="Count only nodes whose names match.")
+        str, typer.Option("--node", "-n", metavar="RE", help="Count only nodes whose names match.")
     ] = "",
     all_files: Annotated[bool, typer.Option("--all", help="List every library file.")] = False,
     run: options.Run = "",
