@@ -36,12 +36,13 @@ def sqlite_url(tmp_path):
 
 @pytest.fixture
 def postgres_url(postgres):
+    """A schema to each test, which is far quicker to make and to delete than a database."""
     name = f"test_{uuid.uuid4().hex}"
     engine = sa.create_engine(postgres.url("postgres"), isolation_level="AUTOCOMMIT")
     with engine.connect() as connection:
-        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        connection.exec_driver_sql(f"CREATE SCHEMA {name}")
     engine.dispose()
-    return postgres.url(name)
+    return f"{postgres.url('postgres')}?options=-csearch_path%3D{name}"
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
