@@ -160,6 +160,20 @@ def test_the_lead_up_shows_the_growth_and_where_it_began(shared_server, shared_c
     )
 
 
+def test_a_run_that_ends_in_skipped_steps_says_so(shared_server, shared_client):
+    model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters())
+    with tensorblame.trace("skipped", server=shared_server, framework="torch"):
+        for step in range(4):
+            optimizer.zero_grad()
+            scaler.scale((model(torch.ones(3)) * 0 + (step < 1)).sqrt()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    reply = shared_client.why(run="skipped")
+    assert reply.verdict == api.VERDICT_HARMLESS
+    assert "skipped every step from 1 on" in reply.notes[0]
+
+
 JOB = """
 import torch, torch.distributed as dist, tensorblame
 dist.init_process_group("gloo")

@@ -18,7 +18,7 @@ from tensorblame.analysis.history import History, Trace
 from tensorblame.analysis.remedies import with_remedy
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.sites import Sites
-from tensorblame.store import reads
+from tensorblame.store import health, reads
 from tensorblame.store.database import Connection
 from tensorblame.text import plural
 from tensorblame.v1 import blame_pb2 as api
@@ -27,6 +27,7 @@ from tensorblame.v1.tensors_pb2 import TraceSummary
 
 _MOST_HARMLESS, _MOST_HOPS, _MOST_HOP_OPS, _MOST_INPUTS = 20, 200, 4, 32
 _HARMLESS_RANKS = 4
+_SKIPS_COUNTED = 100
 _HURT = {
     events.ROLE_LOSS: "the loss",
     events.ROLE_GRADIENT: "a gradient",
@@ -56,6 +57,7 @@ class _Inquiry:
             self._report(blame)
         else:
             reply.verdict, reply.summary = self._clear()
+            self._note_final_skips()
         self._list_harmless(blame)
         reply.notes.extend(describe_gaps(self._run, {writer.id for writer in self._writers}))
         if earlier := sum(bool(w.traces) for w in self._run.writers if w not in self._writers):
@@ -195,6 +197,21 @@ class _Inquiry:
         if events.GAP_KIND_HIDDEN in gaps:
             return api.VERDICT_NOT_OBSERVED, f"No {hurt} is non-finite, but some ops were hidden."
         return api.VERDICT_HEALTHY, f"No NaN or infinity in {seen}."
+
+    def _note_final_skips(self) -> None:
+        """A loss scaler skips a real fault in the backward pass just as it skips an overflow."""
+        for writer in self._writers[:1]:
+            recent = range(writer.last_step - _SKIPS_COUNTED, writer.last_step + 1)
+            states = health.steps(self._run.connection, self._run.id, writer.id, recent)
+            updates = [state for state in states if state.skipped_gradients or state.gradients]
+            skipped = list(
+                itertools.takewhile(lambda state: state.skipped_gradients, updates[::-1])
+            )
+            if len(skipped) > 1:
+                self._reply.notes.append(
+                    f"The loss scaler skipped every step from {skipped[-1].step} on, so they "
+                    "trained nothing. If a lower scale does not help, the lines above are at fault."
+                )
 
     def _list_harmless(self, blame: Blame | None) -> None:
         if blame and not self._is_observed(blame.origin):
