@@ -1,0 +1,46 @@
+"""What a release stored opens, whole, in every later one.
+
+Each format has a sample here, of the same small run. Add one for a new format, and never edit one.
+"""
+
+import gzip
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tensorblame
+from tensorblame.client import spool
+from tensorblame.store import schema
+from tests.support.processes import command
+
+HERE = Path(__file__).parent
+
+
+def check_sample(url):
+    with tensorblame.connect(db=url) as client:
+        (run,) = client.runs().runs
+        assert (run.traces, run.tags, run.gaps) == (2, {"a": "b"}, ["Some steps were left out."])
+        line = client.annotate("train.py").lines[1]
+        assert (line.text, line.names, line.inf_traces) == ("loss = x.log()", ["loss"], 1)
+        why = client.why()
+        assert (why.origin.line, why.inputs[0].max) == (2, 2.5)
+        assert client.value("x").tolist() == [0, 2.5]
+        assert client.profile().op_ns == 700
+
+
+@pytest.mark.parametrize("version", range(1, int(schema.VERSION) + 1))
+def test_a_database(version, tmp_path):
+    packed = (HERE / f"schema-{version:04}.sqlite.gz").read_bytes()
+    (tmp_path / "old.db").write_bytes(gzip.decompress(packed))
+    url = f"sqlite:///{tmp_path}/old.db"
+    check_sample(url)
+    command("db", "rebuild", "--db", url)
+    check_sample(url)
+
+
+@pytest.mark.parametrize("version", range(1, spool.FORMAT + 1))
+def test_a_spool(version, tmp_path, sqlite_url):
+    folder = shutil.copytree(HERE / f"spool-{version}", tmp_path / "spool")
+    command("send", "--db", sqlite_url, env={"TENSORBLAME_SPOOL": str(folder)})
+    check_sample(sqlite_url)
