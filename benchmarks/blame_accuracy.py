@@ -35,7 +35,7 @@ def first_non_finite(client, case, run, variant):
     if not (bad := client.tensors(run=run, health="non-finite").tensors):
         return None
     first = min(bad, key=lambda tensor: (tensor.first.elapsed_us, tensor.first.order))
-    stack = client.node("", id=first.node_id, run=run).stack
+    stack = client.node(first.name, id=first.node_id, run=run).stack
     return next((frame.line for frame in reversed(stack) if frame.path == str(case.path)), 0)
 
 
