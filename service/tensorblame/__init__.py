@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorblame.errors import (
     ConflictError,
+    DamageError,
     InvalidError,
     NotFoundError,
     TensorblameError,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Client",
     "ConflictError",
+    "DamageError",
     "InvalidError",
     "NotFoundError",
     "TensorblameError",

@@ -31,7 +31,13 @@ class UnavailableError(TensorblameError):
     status = "UNAVAILABLE"
 
 
+class DamageError(TensorblameError):
+    """Stops a training that asked for it. Its message is the `why` report."""
+
+
 def from_status(status: str, message: str) -> TensorblameError:
     """The error that a gRPC status code, given by name, stands for."""
-    kinds = {kind.status: kind for kind in TensorblameError.__subclasses__()}
+    kinds = {
+        kind.status: kind for kind in (InvalidError, NotFoundError, ConflictError, UnavailableError)
+    }
     return kinds.get(status, TensorblameError)(message)

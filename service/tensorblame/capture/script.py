@@ -24,12 +24,14 @@ def main() -> None:
     del sys.argv[0]
     sys.path.insert(0, str(Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent))
     # It stops at exit, after the script's own threads and exit handlers.
-    trace(**options).start()
+    tracer = trace(**options).start()
     try:
         if is_module:
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
         else:
             _run_file(str(Path(sys.argv[0]).absolute()))
+        if options["stop_on_damage"]:
+            tracer.__exit__(None)  # At exit it would be too late to fail.
     except SystemExit:
         raise
     except BaseException as error:

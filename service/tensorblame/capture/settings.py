@@ -25,6 +25,7 @@ class Settings:
     profile: bool = False
     values: str | None = None
     fault_values: bool = False
+    stop_on_damage: bool = False
     value_bytes: int = 256 * limits.MIB
     spool_bytes: int = 1024 * limits.MIB
     exit_seconds: float = 30.0

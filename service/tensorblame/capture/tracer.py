@@ -13,8 +13,9 @@ from typing import Any, Literal, ParamSpec, Protocol, Self, TypeVar
 import wrapt
 
 from tensorblame.capture import launcher
+from tensorblame.capture.report import why_report
 from tensorblame.capture.settings import FRAMEWORKS, Settings
-from tensorblame.errors import InvalidError
+from tensorblame.errors import DamageError, InvalidError
 
 logger = logging.getLogger("tensorblame")
 
@@ -25,6 +26,11 @@ _SQLITE = "sqlite:///"
 
 
 class Backend(Protocol):
+    """Made from the settings, and a function to call wherever the training may be stopped."""
+
+    @property
+    def has_damage(self) -> bool: ...
+
     def step(self, number: int) -> None:
         """What follows belongs to that step, and steps are no longer worked out."""
 
@@ -45,6 +51,7 @@ def trace(
     profile: bool = False,
     values: str | None = None,
     fault_values: bool = False,
+    stop_on_damage: bool = False,
     value_bytes: int = Settings.value_bytes,
     spool_bytes: int = Settings.spool_bytes,
     exit_seconds: float = Settings.exit_seconds,
@@ -67,6 +74,8 @@ def trace(
         values: Store the elements of the tensors whose names match. PyTorch only.
         fault_values: Store the inputs of each op that is the first to make a NaN or an infinity.
             On a GPU this waits for every op. PyTorch only.
+        stop_on_damage: Raise `DamageError`, with the `why` report, once a loss, a gradient or a
+            weight is not finite.
         value_bytes: The most bytes of elements to store, in all.
         spool_bytes: The most bytes that may wait on disk while the server is slow or away.
         exit_seconds: How long the end of the block may wait for delivery.
@@ -136,6 +145,7 @@ class Tracer:
         tracer._next_step = number + 1
         for backend in tracer._backends.values():
             backend.step(number)
+        tracer._stop_if_damaged()
 
     def guard(self, step: Callable[Arguments, Result], model: Any) -> Callable[Arguments, Result]:
         """Wraps a PyTorch function that runs the forward and the backward pass of `model`.
@@ -154,8 +164,16 @@ class Tracer:
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *exception: object) -> None:
+        backends = list(self._backends.values())
         self.stop()
+        if kind is None and self._settings.stop_on_damage and any(b.has_damage for b in backends):
+            raise DamageError(why_report(self._settings))
+
+    def _stop_if_damaged(self) -> None:
+        is_asked = self._settings.stop_on_damage and self._pid == os.getpid()
+        if is_asked and any(backend.has_damage for backend in self._backends.values()):
+            self.__exit__(None)
 
     def _adopt(self, model: Any) -> None:
         """For a trainer that calls a PyTorch model's parts, and never the model."""
@@ -169,7 +187,7 @@ class Tracer:
             return
         try:
             backend = importlib.import_module(f"tensorblame.capture.{framework}.backend")
-            self._backends[framework] = backend.Backend(self._settings)
+            self._backends[framework] = backend.Backend(self._settings, self._stop_if_damaged)
         except Exception:
             logger.exception("tensorblame: %s cannot be traced, and runs on untraced.", framework)
 

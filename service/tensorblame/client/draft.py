@@ -42,6 +42,10 @@ class Draft:
     def is_full(self) -> bool:
         return self._bytes >= _FULL_BYTES or self._rows >= _FULL_ROWS
 
+    @property
+    def has_damage(self) -> bool:
+        return any(traces.damage.any() for traces in self._traces)
+
     def add(self, event: Event) -> None:
         getattr(self._batch, _FIELDS[type(event)]).append(event)
         self._bytes += event.ByteSize()

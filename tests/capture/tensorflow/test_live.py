@@ -73,6 +73,14 @@ with tensorblame.trace("tf hidden"):
     facts["xla"] = compiled(tf.zeros(1)).numpy().tolist()
     latin.square(tf.ones(2))
 
+try:
+    with tensorblame.trace("tf stopped", stop_on_damage=True):
+        broken = tf.Variable(1.0)
+        wait(lambda: broken.assign_sub(tf.sqrt(-broken)) is None)
+        facts["stopped"] = "too late"
+except tensorblame.DamageError as error:
+    facts.setdefault("stopped", str(error))
+
 before = set(pathlib.Path(tempfile.gettempdir()).glob("tensorblame-dump-*"))
 with tensorblame.trace("tf long"):
     train(2000)
@@ -143,3 +151,7 @@ def test_the_dump_gives_its_disk_back(facts, folder):
     assert facts["written"] > 8 << 20
     assert facts["bounded"]
     assert not list(folder.glob("tensorblame-dump-*"))
+
+
+def test_damage_can_stop_the_training(facts):
+    assert "Sqrt of a negative number" in facts["stopped"]

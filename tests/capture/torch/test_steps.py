@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import tensorblame
 from tensorblame.v1 import events_pb2 as events
 from tests.support.torch_models import mlp, train
 
@@ -128,3 +129,21 @@ def test_a_loop_with_no_optimizer_is_told_how_to_mark_steps(traced, caplog):
             weight.square().backward()
             weight.data -= 0.1 * weight.grad
     assert "tracer.step()" in caplog.text
+
+
+def test_damage_can_stop_the_training_and_a_mask_does_not(traced):
+    model, steps_begun = nn.Linear(2, 2), []
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def train_until_stopped():
+        for step in range(5):
+            steps_begun.append(step)
+            scores = model(torch.ones(2)).masked_fill(torch.tensor([True, False]), -torch.inf)
+            (scores.softmax(0).sum() / (2 - step)).backward()
+            optimizer.step()
+
+    with pytest.raises(tensorblame.DamageError) as stop, traced(stop_on_damage=True):
+        train_until_stopped()
+    assert steps_begun == [0, 1, 2]
+    assert "/ (2 - step)).backward()" in str(stop.value)
+    assert "Division by zero" in str(stop.value)

@@ -121,8 +121,9 @@ def _kind(blame: Blame, inputs: list[Trace], forward: reads.Node | None) -> api.
     if has_nan and not (origin.negative_inf or origin.positive_inf or _is_large(inputs)):
         return api.CAUSE_KIND_UNSPECIFIED
     divides = kind in (OpKind.DIVISION, OpKind.ROOT) and not _is_large(inputs)
-    by_literal_zero = details.attributes.get("other") in ("0", "0.0")
-    if divides and (by_literal_zero or not inputs or _may_hold_zero(inputs[-1])):
+    # A divisor that is a plain number has no trace, and may not be what it was in the first step.
+    by_number = "other" in details.attributes
+    if divides and (by_number or not inputs or _may_hold_zero(inputs[-1])):
         return api.CAUSE_KIND_DIVISION_BY_ZERO
     return api.CAUSE_KIND_FP16_OVERFLOW if origin.dtype == "float16" else api.CAUSE_KIND_OVERFLOW
 

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,8 @@ _FILTERED = "Ops outside the `ops` filter were not measured."
 
 
 class Backend:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, may_stop: Callable[[], None]) -> None:
+        self.has_damage = False
         self._settings = settings
         self._channel = Channel(settings, f"tensorflow {tf.__version__}")
         self._folder = Path(tempfile.mkdtemp(prefix="tensorblame-dump-"))
@@ -41,7 +43,7 @@ class Backend:
         self._gaps = GapTally()
         # When each explicit step began, and its number.
         self._marks: list[tuple[int, int]] = []
-        self._instrumenter = Instrumenter(self._folder, settings.ops, self._hidden)
+        self._instrumenter = Instrumenter(self._folder, settings.ops, self._hidden, may_stop)
         self._instrumenter.start()
         (self._file_set,) = find_file_sets(self._folder)
         self._converter = Converter(self._file_set, step_at=self._step_at)
@@ -99,6 +101,7 @@ class Backend:
         for draft, _ in self._converter.new_pieces():
             if not draft.is_empty:
                 self._begin()
+                self.has_damage |= draft.has_damage
                 self._send(draft)
             self._scratch.free({file.path: file.offset for file in self._converter.files.values()})
         self._send_gaps()

@@ -26,10 +26,16 @@ _TRACED_EARLIER = (
 class Instrumenter(dumping_callback._DumpingCallback):  # type: ignore[misc]
     """Writes a FULL_HEALTH dump of the thread that starts it."""
 
-    def __init__(self, folder: Path, ops: str | None, hidden: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        ops: str | None,
+        hidden: Callable[[str], None],
+        may_stop: Callable[[], None],
+    ) -> None:
         """`hidden` is told of what cannot be observed."""
         self._op_types = re.compile(ops or "")
-        self._hidden = hidden
+        self._hidden, self._may_stop = hidden, may_stop
         super().__init__(str(folder), debug_event_pb2.FULL_HEALTH, _NO_RING, None, None)
 
     def start(self) -> None:
@@ -57,6 +63,8 @@ class Instrumenter(dumping_callback._DumpingCallback):  # type: ignore[misc]
         op_name: Any = None,
         graph: Any = None,
     ) -> Any:
+        if graph is None:
+            self._may_stop()
         try:
             if graph is None:
                 is_function = dumping_callback.is_op_type_function(op_type)

@@ -35,7 +35,7 @@ os.register_at_fork(after_in_child=_deactivate_in_child)
 
 
 class Backend:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, may_stop: Callable[[], None]) -> None:
         self._settings = settings
         self._channel = Channel(settings, f"torch {torch.__version__}")
         self._recorder = Recorder(settings, self._channel.outbox)
@@ -44,10 +44,15 @@ class Backend:
         every = 1 if settings.every is None else settings.every
         self._steps = Steps(self._recorder, internals.OpMode(self._ops.handle), every)
         self._hooks = Hooks(self._recorder, self._ops, self._steps)
+        self._hooks.after_update = may_stop
         with contextlib.ExitStack() as undo:
             self._hooks.install(undo)
             self._steps.sample()
             self._undo = undo.pop_all()
+
+    @property
+    def has_damage(self) -> bool:
+        return self._steps.has_damage
 
     def step(self, number: int) -> None:
         def begin() -> None:

@@ -88,21 +88,20 @@ class Journal:
         self.step = step
         self._noted.clear()
 
-    def publish(self, is_last: bool = False) -> Traces:
+    def publish(self, is_last: bool = False) -> None:
         """Fetches the figures, the one sync of a step, and hands the traces to the outbox."""
         self._meter.fetch()
         traces = self._take()
         is_urgent = is_last or bool(traces.non_finite.any())
         if self._outbox.is_backed_up and not is_last:
             self.note(events.GAP_KIND_DROPPED, _DISK_IS_SLOW)
-            return traces
+            return
         if is_urgent or time.monotonic() > self._gaps_sent + _GAP_SECONDS:
             self._gaps_sent = time.monotonic()
             for gap in self._gaps.take():
                 self._outbox.add(gap)
         if len(traces):
             self._outbox.add_traces(traces)
-        return traces
 
     def _take(self) -> Traces:
         entries, norms, first_order = self._entries, self.norms, self._first_order

@@ -18,7 +18,6 @@ from tensorblame.capture.torch.places import Places
 from tensorblame.capture.torch.sites import Sites
 from tensorblame.client.outbox import Outbox
 from tensorblame.client.source_registry import SourceRegistry
-from tensorblame.columns.traces import Traces
 from tensorblame.v1 import events_pb2 as events
 
 logger = logging.getLogger("tensorblame")
@@ -99,11 +98,11 @@ class Recorder:
 
         return self.lineage.read(memory, observe)
 
-    def publish(self, is_last: bool = False) -> Traces:
+    def publish(self, is_last: bool = False) -> None:
         if self.stopwatch:
             self.stopwatch.publish(self.journal.step)
         self.values.publish(self.journal.step)
-        return self.journal.publish(is_last)
+        self.journal.publish(is_last)
 
     def failed(self, doing: str, error: Exception) -> None:
         """Our own failure costs a gap, and never the training."""

@@ -10,7 +10,7 @@ from tensorblame.capture.torch import internals, vitals
 from tensorblame.capture.torch.journal import Traced
 from tensorblame.capture.torch.nodes import Place
 from tensorblame.capture.torch.recorder import Recorder
-from tensorblame.columns.traces import Traces
+from tensorblame.columns.traces import DAMAGE_ROLES
 from tensorblame.v1 import events_pb2 as events
 
 _SAMPLED = (
@@ -42,7 +42,7 @@ class Steps:
         self._closer: Callable[[], torch.optim.Optimizer | None] = lambda: None
         self._known: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self.latest: Traces | None = None
+        self.has_damage = False
 
     def sample(self) -> None:
         """Traces this step's ops, or stops, as the sampling says."""
@@ -132,7 +132,7 @@ class Steps:
 
     def publish(self, is_last: bool = False) -> None:
         self._record_checks()
-        self.latest = self._recorder.publish(is_last)
+        self._recorder.publish(is_last)
 
     def _close_with(self, optimizer: torch.optim.Optimizer) -> None:
         self._closer = weakref.ref(optimizer)
@@ -143,6 +143,7 @@ class Steps:
         vitals.settle(check.norms for check in checks)
         for check in checks:
             check.record(self._recorder)
+            self.has_damage |= check.norms.is_bad and check.role in DAMAGE_ROLES
 
 
 def _are_disjoint(one: torch.optim.Optimizer, other: torch.optim.Optimizer) -> bool:

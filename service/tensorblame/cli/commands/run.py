@@ -35,6 +35,9 @@ def run(
     fault_values: Annotated[
         bool, typer.Option("--fault-values", help="Store the inputs of ops that make a NaN or Inf.")
     ] = False,
+    stop_on_damage: Annotated[
+        bool, typer.Option("--stop-on-damage", help="Stop with the `why` report at damage.")
+    ] = False,
     db: options.Db = None,
     server: options.Server = None,
 ) -> None:
@@ -54,6 +57,7 @@ def run(
         "profile": profile,
         "values": values,
         "fault_values": fault_values,
+        "stop_on_damage": stop_on_damage,
     }
     Settings(**chosen)  # Refuses a bad option while that can still be said well.
     os.environ[OPTIONS_VARIABLE] = json.dumps({**chosen, "module": module})
