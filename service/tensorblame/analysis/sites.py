@@ -16,7 +16,7 @@ _CONTEXT_LINES = 2
 _MOST_FRAMES = 200
 _FRAMEWORK = re.compile(r"/(torch|tensorflow|keras|tf_keras|tensorblame)/|<frozen ")
 # tfdbg records a stack from inside its own callback.
-_DEBUGGER = re.compile(r"/tensorflow/python/(debug/|framework/op_callbacks)")
+_DEBUGGER = re.compile(r"/tensorflow/(python/(debug/|framework/op_callbacks)|instrumenter\.py)")
 
 
 class Sites:

@@ -5,6 +5,7 @@ delivers what is on disk even if the training is killed.
 """
 
 import contextlib
+import os
 import select
 import sys
 import time
@@ -71,6 +72,8 @@ def _warn(message: str) -> None:
 
 
 def main(folder: str) -> None:
+    # Where cores are few, the training comes first. An embedded server inherits this.
+    os.nice(10)
     spool = Spool(Path(folder))
     try:
         target = spool.target()

@@ -88,6 +88,15 @@ with tensorblame.trace("tf long"):
     (traces,) = folder.glob("*.graph_execution_traces")
     facts["bounded"] = wait(lambda: traces.stat().st_blocks * 512 < 2 << 20)
     facts["written"] = traces.stat().st_size
+
+before.add(folder)
+with tensorblame.trace("tf deleted"):
+    train(1)
+    (folder,) = set(pathlib.Path(tempfile.gettempdir()).glob("tensorblame-dump-*")) - before
+    next(folder.glob("*.graph_execution_traces")).unlink()
+
+tensorblame.trace("tf at exit").start()
+train(3)
 print(json.dumps(facts))
 """
 
@@ -155,3 +164,11 @@ def test_the_dump_gives_its_disk_back(facts, folder):
 
 def test_damage_can_stop_the_training(facts):
     assert "Sqrt of a negative number" in facts["stopped"]
+
+
+def test_a_trace_that_ends_at_exit_is_read_to_its_end(store):
+    assert [trace.step for trace in store.load("tf at exit").of("Tanh")] == [0, 1, 2]
+
+
+def test_a_deleted_dump_is_a_gap(store):
+    assert store.load("tf deleted").has_gap("was deleted")

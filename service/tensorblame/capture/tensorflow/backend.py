@@ -21,7 +21,7 @@ from tensorblame.client.draft import Draft
 from tensorblame.client.tally import GapTally
 from tensorblame.columns.codec import Ints
 from tensorblame.tfdbg.v2.converter import Converter
-from tensorblame.tfdbg.v2.file_set import find_file_sets
+from tensorblame.tfdbg.v2.file_set import KINDS, find_file_sets
 from tensorblame.v1 import events_pb2 as events
 
 logger = logging.getLogger("tensorblame")
@@ -29,6 +29,7 @@ logger = logging.getLogger("tensorblame")
 _POLL_SECONDS = 1.0
 _MARKS_KEPT = 100_000
 _TORCH_ONLY = ("every", "modules", "profile", "values", "fault_values")
+_DELETED = "TensorFlow's dump was deleted from TMPDIR during the trace, so traces were lost."
 _FILTERED = "Ops outside the `ops` filter were not measured."
 
 
@@ -38,7 +39,8 @@ class Backend:
         self._settings = settings
         self._channel = Channel(settings, f"tensorflow {tf.__version__}")
         self._folder = Path(tempfile.mkdtemp(prefix="tensorblame-dump-"))
-        atexit.register(_remove, self._folder, os.getpid())
+        self._is_exiting = False
+        atexit.register(self._clean_up, os.getpid())
         self._lock = threading.Lock()
         self._gaps = GapTally()
         # When each explicit step began, and its number.
@@ -65,7 +67,15 @@ class Backend:
             self._stopping.set()
             if not self._followed.wait(max(deadline - time.monotonic(), _POLL_SECONDS)):
                 logger.warning("tensorblame: the last traces were not read within exit_seconds.")
+        if self._is_exiting:
+            self._clean_up(os.getpid())
         return self._channel.close(deadline)
+
+    def _clean_up(self, owner: int) -> None:
+        """At exit this can run before the trace stops, which must still find the dump."""
+        self._is_exiting = True
+        if os.getpid() == owner and self._stopping.is_set():
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _hidden(self, detail: str) -> None:
         with self._lock:
@@ -98,6 +108,9 @@ class Backend:
 
     def _follow(self) -> None:
         self._instrumenter.flush_definitions()
+        if len(self._file_set.sizes()) < len(KINDS):
+            with self._lock:
+                self._gaps.note(events.GAP_KIND_DAMAGED, _DELETED)
         for draft, _ in self._converter.new_pieces():
             if not draft.is_empty:
                 self._begin()
@@ -126,8 +139,3 @@ class Backend:
 
     def _send(self, draft: Draft) -> None:
         self._channel.put(draft.finish(self._channel.run, self._channel.writer, sequence=0))
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -38,7 +38,9 @@ def draw(reply: api.ListSourcesResponse, fold: bool) -> None:
     files = list(reply.files)
     if fold:
         library = [file for file in files if file.is_library]
-        busiest = sorted(library, key=lambda file: (-file.non_finite_dumps, -file.nodes))
+        # A file that every node passes through is the tracer's or a launcher's, and tells nothing.
+        most = max((file.nodes for file in files), default=0)
+        busiest = sorted(library, key=lambda f: (f.nodes == most, -f.non_finite_dumps, -f.nodes))
         files = [file for file in files if not file.is_library] + busiest[:_LIBRARY_FILES_SHOWN]
     texts_at = Counter(file.path for file in reply.files)
     table(
