@@ -111,9 +111,9 @@ class History:
             self._pages[span.sequence] = Page(self, traces)
         return self._pages[span.sequence]
 
-    def pages(self, step: int, steps_before: int = 0) -> Iterator[Page]:
-        """Those that may hold traces of these steps, in the order of arrival."""
-        return map(self.page, self.spans(range(step - steps_before, step + 1)))
+    def pages(self, step: int) -> Iterator[Page]:
+        """Those that may hold traces of this step, in the order of arrival."""
+        return map(self.page, self.spans(range(step, step + 1)))
 
     def get(self, order: int, near: Page | None = None) -> Trace | None:
         """None if it was not traced, or was dropped."""

@@ -3,7 +3,6 @@
 import logging
 import subprocess
 import sys
-import time
 from collections import deque
 from pathlib import Path
 
@@ -54,14 +53,6 @@ class Delivery:
         except OSError:  # The disk is full, which is a bound like ours.
             shed(batch, fullness=float("inf"))
             self._hold(batch)
-
-    def wait_until_sent(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while any(self.spool.waiting()):
-            if time.monotonic() > deadline or not self._courier or self._courier.poll() is not None:
-                return False
-            time.sleep(0.02)
-        return True
 
     def close(self, seconds: float) -> None:
         """Gives the courier that long to finish. What is left stays on disk."""

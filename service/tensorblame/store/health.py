@@ -35,10 +35,6 @@ class StepHealth(NamedTuple):
     weight_squares: float
 
     @property
-    def is_damaged(self) -> bool:
-        return bool(self.bad_losses or self.bad_gradients or self.bad_weights)
-
-    @property
     def loss(self) -> float | None:
         return self.loss_sum / self.losses if self.losses and not self.bad_losses else None
 
