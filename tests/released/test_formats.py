@@ -11,7 +11,6 @@ import pytest
 
 import tensorblame
 from tensorblame.client import spool
-from tensorblame.store import schema
 from tests.support.processes import command
 
 HERE = Path(__file__).parent
@@ -29,9 +28,9 @@ def check_sample(url):
         assert client.profile().op_ns == 700
 
 
-@pytest.mark.parametrize("version", range(1, int(schema.VERSION) + 1))
-def test_a_database(version, tmp_path):
-    packed = (HERE / f"schema-{version:04}.sqlite.gz").read_bytes()
+@pytest.mark.parametrize("name", sorted(path.name for path in HERE.glob("schema-*")))
+def test_a_database(name, tmp_path):
+    packed = (HERE / name).read_bytes()
     (tmp_path / "old.db").write_bytes(gzip.decompress(packed))
     url = f"sqlite:///{tmp_path}/old.db"
     check_sample(url)

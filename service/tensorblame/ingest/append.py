@@ -28,8 +28,8 @@ def append(database: Database, sent: events.Batch) -> bool:
         entry = log.Entry(run_id, batch.writer.id, batch.sequence, now_us, payload)
         if not log.append(connection, entry, hashlib.sha256(payload).digest()[:16]):
             return False
-        projections.project(connection, entry, batch, traces, executed)
         log.add_texts(connection, texts)
+        projections.project(connection, entry, batch, traces, executed)
 
     for file in batch.source_files:
         if file.unreadable_reason:

@@ -8,8 +8,9 @@ from grpc_reflection.v1alpha import reflection
 
 from tensorblame import limits
 from tensorblame.errors import TensorblameError
-from tensorblame.server.services import AnalyzerService, WriterService
+from tensorblame.server.analyzer_service import AnalyzerService
 from tensorblame.server.statuses import StatusInterceptor
+from tensorblame.server.writer_service import WriterService
 from tensorblame.store.database import Database
 from tensorblame.v1 import analyzer_pb2_grpc, writer_pb2_grpc
 

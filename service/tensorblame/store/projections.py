@@ -29,12 +29,23 @@ def rebuild(database: Database) -> int:
     replayed = 0
     for run_id in run_ids:
         with database.writing() as connection:
-            log.lock_run(connection, run_id)
-            for table in tables.PROJECTIONS:
-                connection.execute(table.delete().where(table.c.run_id == run_id))
-            for entry in log.entries(connection, run_id):
-                batch = events.Batch.FromString(entry.payload)
-                traces, executed = trace_wire.in_batch(batch), executions.in_batch(batch)
-                project(connection, entry, batch, traces, executed)
-                replayed += 1
+            replayed += replay(connection, run_id)
     return replayed
+
+
+def replay(connection: Connection, run_id: int) -> int:
+    """Makes one run's projections anew. Returns the batches replayed."""
+    log.lock_run(connection, run_id)
+    drop(connection, run_id)
+    replayed = 0
+    for entry in log.entries(connection, run_id):
+        batch = events.Batch.FromString(entry.payload)
+        traces, executed = trace_wire.in_batch(batch), executions.in_batch(batch)
+        project(connection, entry, batch, traces, executed)
+        replayed += 1
+    return replayed
+
+
+def drop(connection: Connection, run_id: int) -> None:
+    for table in tables.PROJECTIONS:
+        connection.execute(table.delete().where(table.c.run_id == run_id))

@@ -5,14 +5,17 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from tensorblame.errors import TensorblameError
+from tensorblame.store import projections, reads
 from tensorblame.store.database import Connection, Database
 from tensorblame.store.tables import metadata
 
 # The newest migration. Stated here so that opening a current database need not import Alembic.
-VERSION = "0001"
+VERSION = "0002"
 MIGRATIONS = Path(__file__).with_name("migrations")
 VERSION_TABLE = "tensorblame_version"
 
+# Older schemas lack some projection, so an upgrade from one replays the log.
+_PROJECTIONS_SINCE = "0002"
 _MIGRATION_LOCK = 0x74626C616D65
 
 
@@ -48,6 +51,9 @@ def upgrade(database: Database) -> str | None:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         command.upgrade(settings, VERSION)
+        if found and found < _PROJECTIONS_SINCE:
+            for run in reads.runs(connection):
+                projections.replay(connection, run.id)
     return found
 
 

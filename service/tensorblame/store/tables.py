@@ -38,7 +38,7 @@ def _projection(name: str, *columns: Column[Any]) -> sa.Table:
     )
 
 
-# The truth: runs, source texts and the log.
+# The truth: runs, source texts, the log, and who may write to it.
 
 runs = sa.Table(
     "runs",
@@ -66,6 +66,26 @@ batches = sa.Table(
     # `digest` is of the batch as it was sent, and tells a resend from a clash. `payload` is the
     # Batch message with digests in place of source texts, compressed with zstd.
     *_columns(LargeBinary, "digest", "payload"),
+)
+
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    # The token's SHA-256. The token itself is stored nowhere.
+    _key("digest", Text),
+    # `scopes` are words with spaces between them.
+    *_columns(Text, "name", "scopes"),
+    *_columns(BigInteger, "created_us"),
+    Column("revoked_us", BigInteger),
+)
+
+writer_owners = sa.Table(
+    "writer_owners",
+    metadata,
+    Column("run_id", Integer, sa.ForeignKey(runs.c.id), primary_key=True),
+    _key("writer_id"),
+    # The name of the token that sent the writer's first batch.
+    *_columns(Text, "owner"),
 )
 
 # Projections: functions of the log.
@@ -140,6 +160,19 @@ tensor_totals = _projection(
     *_columns(BigInteger, "first_bad_step", "first_bad_order"),
 )
 
+# Of the traces that have a magnitude or are non-finite. store/ranges.py chooses the ranges.
+tensor_ranges = _projection(
+    "tensor_ranges",
+    _key("writer_id"),
+    _key("node_id"),
+    _key("slot", Integer),
+    # Where the range starts, and the last step in it that has such a trace.
+    _key("first_step"),
+    *_columns(BigInteger, "last_step", "non_finite"),
+    # The least minimum, the greatest maximum and the greatest norm. NULL if none was measured.
+    *(Column(name, sa.Double) for name in ("min", "max", "norm")),
+)
+
 node_totals = _projection(
     "node_totals",
     _key("writer_id"),
@@ -184,6 +217,13 @@ value_spans = _projection(
     _key("writer_id"),
     _key("sequence"),
     *_columns(BigInteger, "first_order", "last_order"),
+)
+
+# What pruning has replaced by summaries.
+prunings = _projection(
+    "prunings",
+    _key("writer_id"),
+    *_columns(BigInteger, "last_sequence", "traces", "first_step", "last_step"),
 )
 
 gaps = _projection(

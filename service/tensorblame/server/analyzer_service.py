@@ -1,4 +1,4 @@
-"""The RPCs. Each unpacks a request and makes one call."""
+"""The analyst's RPCs. Each unpacks a request and makes one call."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,32 +19,13 @@ from tensorblame.analysis.tensor import get_tensor, list_traces
 from tensorblame.analysis.tensors import list_tensors
 from tensorblame.analysis.trees import walk_graph
 from tensorblame.analysis.watch import Watch
-from tensorblame.ingest.append import append, position
 from tensorblame.store.database import Connection, Database
-from tensorblame.v1 import analyzer_pb2_grpc, blame_pb2, writer_pb2, writer_pb2_grpc
+from tensorblame.v1 import analyzer_pb2_grpc, blame_pb2
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 _WATCH_SECONDS = 0.5
-
-
-class WriterService(writer_pb2_grpc.WriterServiceServicer):
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
-    def Write(
-        self, requests: Iterator[writer_pb2.WriteRequest], context: grpc.ServicerContext
-    ) -> Iterator[writer_pb2.WriteResponse]:
-        for request in requests:
-            is_new = append(self._database, request.batch)
-            yield writer_pb2.WriteResponse(sequence=request.batch.sequence, duplicate=not is_new)
-
-    def GetPosition(
-        self, request: writer_pb2.GetPositionRequest, context: grpc.ServicerContext
-    ) -> writer_pb2.GetPositionResponse:
-        sequence, cursor = position(self._database, request.run, request.writer_id)
-        return writer_pb2.GetPositionResponse(sequence=sequence, cursor=cursor)
 
 
 def _query(answer: Callable[[Connection, Request], Response]) -> Callable[..., Response]:
