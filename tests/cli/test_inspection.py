@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tensorblame import InvalidError, NotFoundError
-from tensorblame.cli.main import app
+from tensorblame.cli.main import make_app
 from tests.support.small_runs import WEIGHTS, node, record_times, record_training, send, trace
 
 
@@ -19,7 +19,7 @@ def typed(shared_server):
 
     def run(line, run="typed", keys=None):
         words = [*shlex.split(line), "--server", shared_server, "--run", run]
-        return CliRunner().invoke(app, words, input=keys, catch_exceptions=False).output
+        return CliRunner().invoke(make_app(), words, input=keys, catch_exceptions=False).output
 
     return run
 

@@ -49,6 +49,10 @@ def notes(sentences: Iterable[str], label: str = "note") -> None:
         err.print(Text.assemble((f"{label}: ", "bold yellow"), plain(sentence)))
 
 
+def failure(error: Exception) -> None:
+    err.print(Text.assemble(("error: ", "bold red"), plain(" ".join(str(error).splitlines()))))
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[Text]]) -> None:
     """A line to a row, never wrapped or cut, so that a path can be copied and a row can be grepped.
 

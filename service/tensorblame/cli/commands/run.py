@@ -11,9 +11,6 @@ from tensorblame.capture.settings import Settings
 from tensorblame.cli import options
 from tensorblame.errors import InvalidError, NotFoundError
 
-# Whatever follows the script's name is the script's.
-CONTEXT = {"allow_interspersed_args": False}
-
 
 def _pattern(help: str) -> Any:
     return typer.Option(metavar="RE", help=help)
