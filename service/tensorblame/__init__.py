@@ -12,7 +12,9 @@ from tensorblame.errors import (
     DamageError,
     InvalidError,
     NotFoundError,
+    PermissionDeniedError,
     TensorblameError,
+    UnauthenticatedError,
     UnavailableError,
 )
 
@@ -27,8 +29,10 @@ __all__ = [
     "DamageError",
     "InvalidError",
     "NotFoundError",
+    "PermissionDeniedError",
     "TensorblameError",
     "Tracer",
+    "UnauthenticatedError",
     "UnavailableError",
     "Writer",
     "connect",

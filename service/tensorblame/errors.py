@@ -31,13 +31,30 @@ class UnavailableError(TensorblameError):
     status = "UNAVAILABLE"
 
 
+class UnauthenticatedError(TensorblameError):
+    """The server needs a token, and this one is missing, unknown or revoked."""
+
+    status = "UNAUTHENTICATED"
+
+
+class PermissionDeniedError(TensorblameError):
+    """The token lacks a scope, or the writer belongs to another."""
+
+    status = "PERMISSION_DENIED"
+
+
 class DamageError(TensorblameError):
     """Stops a training that asked for it. Its message is the `why` report."""
 
 
 def from_status(status: str, message: str) -> TensorblameError:
     """The error that a gRPC status code, given by name, stands for."""
-    kinds = {
-        kind.status: kind for kind in (InvalidError, NotFoundError, ConflictError, UnavailableError)
-    }
-    return kinds.get(status, TensorblameError)(message)
+    kinds = (
+        InvalidError,
+        NotFoundError,
+        ConflictError,
+        UnavailableError,
+        UnauthenticatedError,
+        PermissionDeniedError,
+    )
+    return next((kind for kind in kinds if kind.status == status), TensorblameError)(message)

@@ -9,12 +9,20 @@ from tensorblame.v1 import analyzer_pb2 as api
 from tensorblame.v1 import blame_pb2
 
 
-def connect(server: str | None = None, *, db: str | None = None) -> "Client":
+def connect(
+    server: str | None = None,
+    *,
+    db: str | None = None,
+    token: str | None = None,
+    ca_file: str | None = None,
+) -> "Client":
     """A client of `server` (HOST:PORT) or of the database `db` (a URL).
 
     With neither, it follows TENSORBLAME_SERVER, then TENSORBLAME_DB, then the embedded default.
+    `token` defaults to TENSORBLAME_TOKEN. TLS is used with a `ca_file`, which defaults to
+    TENSORBLAME_CA_FILE, or with the system's roots if `server` is grpcs://HOST:PORT.
     """
-    return Client(Endpoint(db, server))
+    return Client(Endpoint(db, server, token, ca_file))
 
 
 class Client(InspectingClient):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import grpc
 
 from tensorblame import limits
+from tensorblame.client.credentials import open_channel
 from tensorblame.errors import InvalidError, TensorblameError, UnavailableError, from_status
 
 _CHANNEL_OPTIONS = [
@@ -34,10 +35,21 @@ def named_server(db: str | None, server: str | None) -> str | None:
 
 
 class Endpoint:
-    def __init__(self, db: str | None = None, server: str | None = None) -> None:
+    """`token` and `ca_file` follow the environment if they are None, and are unset if empty."""
+
+    def __init__(
+        self,
+        db: str | None = None,
+        server: str | None = None,
+        token: str | None = None,
+        ca_file: str | None = None,
+    ) -> None:
         cleanup = contextlib.ExitStack()
-        self.address = named_server(db, server) or cleanup.enter_context(_private_server(db))
-        self.channel = cleanup.enter_context(grpc.insecure_channel(self.address, _CHANNEL_OPTIONS))
+        if not (address := named_server(db, server)):
+            address, token, ca_file = cleanup.enter_context(_private_server(db)), "", ""
+        self.address = address
+        self.channel = open_channel(address, token, ca_file, _CHANNEL_OPTIONS)
+        cleanup.callback(self.channel.close)
         self.close = weakref.finalize(self, _close, cleanup, os.getpid())
 
     @contextlib.contextmanager

@@ -44,7 +44,7 @@ class Writer:
     """Sends one process's source files, nodes and traces to a run. Thread-safe.
 
     Events leave in the background. Calls wait if the server falls far behind, and raise if it stays
-    away for a minute or refuses a batch.
+    away for a minute or refuses a batch. `connect` explains `token` and `ca_file`.
     """
 
     def __init__(
@@ -53,12 +53,14 @@ class Writer:
         *,
         db: str | None = None,
         server: str | None = None,
+        token: str | None = None,
+        ca_file: str | None = None,
         rank: int = 0,
         framework: str = "",
         tags: Mapping[str, object] | None = None,
     ) -> None:
         info = writer_info(rank, framework, tags or {})
-        self._endpoint = Endpoint(db, server)
+        self._endpoint = Endpoint(db, server, token, ca_file)
         uploader = Uploader(self._endpoint)
         uploader.position(run, info.id)  # A wrong address or run name fails here, not a minute on.
         self._outbox = Outbox(run, info, uploader.send)
