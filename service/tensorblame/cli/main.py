@@ -1,13 +1,17 @@
-"""The `tensorblame` command. It loads only the command that was asked for."""
+"""The `tensorblame` command. Start-up is most of a query's time, so it loads only what it needs."""
 
+import contextlib
 import io
+import os
 import pkgutil
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
+from tensorblame.client import embedded
 from tensorblame.errors import TensorblameError
+
+if TYPE_CHECKING:
+    import typer
 
 # By help panel: each command's name, and its function or Typer app under `cli.commands`.
 _PANELS = {
@@ -57,8 +61,10 @@ _PANELS = {
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has every character.
+    asked = "".join(sys.argv[1:2])
     try:
-        make_app("".join(sys.argv[1:2]))(prog_name="tensorblame")
+        with embedded.head_start() if _will_embed(asked) else contextlib.nullcontext():
+            make_app(asked)(prog_name="tensorblame")
     except TensorblameError as error:
         from tensorblame.cli.output import failure
 
@@ -66,10 +72,14 @@ def main() -> None:
         sys.exit(1)
 
 
-def make_app(asked: str = "") -> typer.Typer:
+def make_app(asked: str = "") -> "typer.Typer":
     """With the one command of that name or, for the help and for a misspelling, with all."""
+    import typer
+
+    from tensorblame.cli.commands.top import top
+
     app = typer.Typer(
-        callback=_top, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+        callback=top, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
     every = [(panel, *each) for panel, commands in _PANELS.items() for each in commands.items()]
     for panel, name, home in [each for each in every if each[1] == asked] or every:
@@ -85,17 +95,8 @@ def make_app(asked: str = "") -> typer.Typer:
     return app
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib import metadata
-
-        print(metadata.version("tensorblame"))
-        raise typer.Exit
-
-
-def _top(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """git blame for tensors: what each source line did, and which line made the NaN."""
+def _will_embed(asked: str) -> bool:
+    """A guess from the bare arguments. A wrong one costs only time."""
+    connects = {"import", *_PANELS["Ask"], *_PANELS["Inspect"], *_PANELS[""]}
+    names_a_server = "--server" in " ".join(sys.argv) or os.environ.get("TENSORBLAME_SERVER")
+    return asked in connects and not names_a_server

@@ -25,6 +25,8 @@ def main() -> None:
     gc.freeze()
     gc.enable()
 
+    if not (line := sys.stdin.readline()):
+        return
     # The parent reports its own warnings.
     logging.basicConfig(level=logging.ERROR)
     # Only this user can enter the folder, and so reach the socket. A socket's path is limited to
@@ -32,7 +34,7 @@ def main() -> None:
     parent = None if len(tempfile.gettempdir().encode()) < 60 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="tensorblame-", dir=parent) as folder:
         try:
-            database = open_database(json.loads(sys.stdin.readline()))
+            database = open_database(json.loads(line))
             server = Server(database, f"unix:{folder}/socket")
         except TensorblameError as error:
             _answer(status=error.status, message=str(error))
@@ -50,3 +52,4 @@ def _answer(**fields: str) -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # All is closed, and the parent would wait for the modules to be taken apart.
