@@ -1,5 +1,6 @@
 """Lists a run's nodes, and describes one."""
 
+from tensorblame.analysis.annotate import nodes_by_line
 from tensorblame.analysis.edges import Edge, inputs_of, neighbor, recipients_by_node
 from tensorblame.analysis.frames import Frames
 from tensorblame.analysis.gaps import describe_gaps
@@ -8,10 +9,12 @@ from tensorblame.analysis.paging import page
 from tensorblame.analysis.patterns import matcher
 from tensorblame.analysis.remedies import with_remedy
 from tensorblame.analysis.run_view import RunView
+from tensorblame.analysis.source_text import find_file
 from tensorblame.store import reads
 from tensorblame.store.database import Connection
 from tensorblame.text import plural
 from tensorblame.v1 import graph_pb2 as api
+from tensorblame.v1.analyzer_pb2 import FileQuery
 
 _MOST_NEIGHBORS = 1000
 
@@ -24,7 +27,7 @@ def list_nodes(connection: Connection, request: api.ListNodesRequest) -> api.Lis
     run = RunView.named(connection, request.run)
     nodes = [
         node
-        for node in run.nodes.values()
+        for node in (_made_at_line(run, request) if request.path else run.nodes.values())
         if name(node.name) and op_type(node.op_type) and device(node.device) and module(node.module)
     ]
 
@@ -35,11 +38,19 @@ def list_nodes(connection: Connection, request: api.ListNodesRequest) -> api.Lis
     notes = []
     if not run.nodes:
         notes.append(f"Run {run.name!r} recorded no nodes.")
+    elif request.path and not nodes:
+        notes.append(f"Line {request.line} made no node that passes the filters.")
     elif not nodes:
         notes.append(none_matches(len(run.nodes), "node"))
     return api.ListNodesResponse(
         run=run.name, nodes=rows, notes=notes + describe_gaps(run), next_page_token=token
     )
+
+
+def _made_at_line(run: RunView, request: api.ListNodesRequest) -> list[reads.Node]:
+    file = find_file(run, FileQuery(path=request.path, digest=request.digest))
+    made = nodes_by_line(run, file, range(request.line, request.line + 1), stack_top=True)
+    return made.get(request.line, [])
 
 
 def get_node(connection: Connection, request: api.GetNodeRequest) -> api.GetNodeResponse:
@@ -87,6 +98,7 @@ def summarize(run: RunView, node: reads.Node) -> api.NodeSummary:
         traces=sum(tensor.traces for tensor in tensors),
         measured_traces=sum(tensor.measured for tensor in tensors),
         non_finite_traces=sum(tensor.non_finite for tensor in tensors),
+        slots=sorted(tensor.slot for tensor in tensors),
     )
 
 

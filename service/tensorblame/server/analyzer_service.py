@@ -1,35 +1,23 @@
 """The analyst's RPCs. Each unpacks a request and makes one call."""
 
+import pkgutil
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any
 
 import grpc
 
-from tensorblame.analysis.annotate import annotate
-from tensorblame.analysis.blame.why import why
-from tensorblame.analysis.diff import diff
-from tensorblame.analysis.nodes import get_node, list_nodes
-from tensorblame.analysis.profile import annotate_profile, list_profile
-from tensorblame.analysis.runs import list_runs
-from tensorblame.analysis.source_text import get_source
-from tensorblame.analysis.sources import list_sources
-from tensorblame.analysis.stepping import walk_step
-from tensorblame.analysis.tensor import get_tensor, list_traces
-from tensorblame.analysis.tensors import list_tensors
-from tensorblame.analysis.trees import walk_graph
-from tensorblame.analysis.watch import Watch
-from tensorblame.store.database import Connection, Database
+from tensorblame.store.database import Database
 from tensorblame.v1 import analyzer_pb2_grpc, blame_pb2
-
-Request = TypeVar("Request")
-Response = TypeVar("Response")
 
 _WATCH_SECONDS = 0.5
 
 
-def _query(answer: Callable[[Connection, Request], Response]) -> Callable[..., Response]:
-    def method(self: "AnalyzerService", request: Request, _: grpc.ServicerContext) -> Response:
+def _query(home: str) -> Callable[..., Any]:
+    """Names its answer and does not import it, since a command waits for this server to start."""
+
+    def method(self: "AnalyzerService", request: Any, _: grpc.ServicerContext) -> Any:
+        answer = pkgutil.resolve_name(f"tensorblame.analysis.{home}")
         with self.database.reading() as connection:
             return answer(connection, request)
 
@@ -40,25 +28,29 @@ class AnalyzerService(analyzer_pb2_grpc.AnalyzerServiceServicer):
     def __init__(self, database: Database) -> None:
         self.database = database
 
-    ListRuns = _query(list_runs)
-    ListSources = _query(list_sources)
-    Annotate = _query(annotate)
-    GetSource = _query(get_source)
-    ListNodes = _query(list_nodes)
-    GetNode = _query(get_node)
-    WalkGraph = _query(walk_graph)
-    ListTensors = _query(list_tensors)
-    ListTraces = _query(list_traces)
-    GetTensor = _query(get_tensor)
-    WalkStep = _query(walk_step)
-    ListProfile = _query(list_profile)
-    AnnotateProfile = _query(annotate_profile)
-    Why = _query(why)
-    Diff = _query(diff)
+    ListRuns = _query("runs:list_runs")
+    GetRun = _query("runs:get_run")
+    GetTimeline = _query("timeline:get_timeline")
+    ListSources = _query("sources:list_sources")
+    Annotate = _query("annotate:annotate")
+    GetSource = _query("source_text:get_source")
+    ListNodes = _query("nodes:list_nodes")
+    GetNode = _query("nodes:get_node")
+    WalkGraph = _query("trees:walk_graph")
+    ListTensors = _query("tensors:list_tensors")
+    ListTraces = _query("tensor:list_traces")
+    GetTensor = _query("tensor:get_tensor")
+    WalkStep = _query("stepping:walk_step")
+    ListProfile = _query("profile:list_profile")
+    AnnotateProfile = _query("profile:annotate_profile")
+    Why = _query("blame.why:why")
+    Diff = _query("diff:diff")
 
     def Watch(
         self, request: blame_pb2.WatchRequest, context: grpc.ServicerContext
     ) -> Iterator[blame_pb2.WatchResponse]:
+        from tensorblame.analysis.watch import Watch
+
         # It polls, since the events may be going to another server.
         watch = Watch(request)
         while context.is_active():

@@ -18,11 +18,40 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import tensorblame.v1.profile_pb2
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _RunStatus:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RunStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RunStatus.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    RUN_STATUS_UNSPECIFIED: _RunStatus.ValueType  # 0
+    RUN_STATUS_RUNNING: _RunStatus.ValueType  # 1
+    RUN_STATUS_FINISHED: _RunStatus.ValueType  # 2
+    RUN_STATUS_SILENT: _RunStatus.ValueType  # 3
+    """Some have not finished, and none of those has sent anything for five minutes."""
+
+class RunStatus(_RunStatus, metaclass=_RunStatusEnumTypeWrapper):
+    """Of the writers of a run's latest attempt."""
+
+RUN_STATUS_UNSPECIFIED: RunStatus.ValueType  # 0
+RUN_STATUS_RUNNING: RunStatus.ValueType  # 1
+RUN_STATUS_FINISHED: RunStatus.ValueType  # 2
+RUN_STATUS_SILENT: RunStatus.ValueType  # 3
+"""Some have not finished, and none of those has sent anything for five minutes."""
+global___RunStatus = RunStatus
 
 @typing.final
 class ListRunsRequest(google.protobuf.message.Message):
@@ -30,15 +59,19 @@ class ListRunsRequest(google.protobuf.message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    SEARCH_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     page_token: builtins.str
+    search: builtins.str
+    """Only runs that have each of these words, in any case, within their name or a tag's "key=value"."""
     def __init__(
         self,
         *,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        search: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "search", b"search"]) -> None: ...
 
 global___ListRunsRequest = ListRunsRequest
 
@@ -64,6 +97,38 @@ class ListRunsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "notes", b"notes", "runs", b"runs"]) -> None: ...
 
 global___ListRunsResponse = ListRunsResponse
+
+@typing.final
+class GetRunRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
+
+global___GetRunRequest = GetRunRequest
+
+@typing.final
+class GetRunResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    @property
+    def run(self) -> global___RunSummary: ...
+    def __init__(
+        self,
+        *,
+        run: global___RunSummary | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
+
+global___GetRunResponse = GetRunResponse
 
 @typing.final
 class RunSummary(google.protobuf.message.Message):
@@ -96,6 +161,9 @@ class RunSummary(google.protobuf.message.Message):
     MEASURED_TRACES_FIELD_NUMBER: builtins.int
     NON_FINITE_TRACES_FIELD_NUMBER: builtins.int
     GAPS_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    FIRST_RANK_FIELD_NUMBER: builtins.int
     name: builtins.str
     created_us: builtins.int
     """When the first and the last batch arrived, in microseconds since the Unix epoch."""
@@ -109,6 +177,10 @@ class RunSummary(google.protobuf.message.Message):
     measured_traces: builtins.int
     """Traces whose elements were looked at, and those of them that hold a NaN or an infinity."""
     non_finite_traces: builtins.int
+    status: global___RunStatus.ValueType
+    ranks: builtins.int
+    """How many distinct ranks the writers have, and the lowest of them."""
+    first_rank: builtins.int
     @property
     def tags(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -131,8 +203,11 @@ class RunSummary(google.protobuf.message.Message):
         measured_traces: builtins.int = ...,
         non_finite_traces: builtins.int = ...,
         gaps: collections.abc.Iterable[builtins.str] | None = ...,
+        status: global___RunStatus.ValueType = ...,
+        ranks: builtins.int = ...,
+        first_rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["created_us", b"created_us", "frameworks", b"frameworks", "gaps", b"gaps", "measured_traces", b"measured_traces", "name", b"name", "non_finite_traces", b"non_finite_traces", "steps", b"steps", "tags", b"tags", "traces", b"traces", "updated_us", b"updated_us", "writers", b"writers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created_us", b"created_us", "first_rank", b"first_rank", "frameworks", b"frameworks", "gaps", b"gaps", "measured_traces", b"measured_traces", "name", b"name", "non_finite_traces", b"non_finite_traces", "ranks", b"ranks", "status", b"status", "steps", b"steps", "tags", b"tags", "traces", b"traces", "updated_us", b"updated_us", "writers", b"writers"]) -> None: ...
 
 global___RunSummary = RunSummary
 

@@ -9,6 +9,7 @@ from tensorblame.v1 import graph_pb2 as tensorblame_dot_v1_dot_graph__pb2
 from tensorblame.v1 import profile_pb2 as tensorblame_dot_v1_dot_profile__pb2
 from tensorblame.v1 import stepping_pb2 as tensorblame_dot_v1_dot_stepping__pb2
 from tensorblame.v1 import tensors_pb2 as tensorblame_dot_v1_dot_tensors__pb2
+from tensorblame.v1 import timeline_pb2 as tensorblame_dot_v1_dot_timeline__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -43,6 +44,16 @@ class AnalyzerServiceStub(object):
                 '/tensorblame.v1.AnalyzerService/ListRuns',
                 request_serializer=tensorblame_dot_v1_dot_analyzer__pb2.ListRunsRequest.SerializeToString,
                 response_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.ListRunsResponse.FromString,
+                _registered_method=True)
+        self.GetRun = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/GetRun',
+                request_serializer=tensorblame_dot_v1_dot_analyzer__pb2.GetRunRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.GetRunResponse.FromString,
+                _registered_method=True)
+        self.GetTimeline = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/GetTimeline',
+                request_serializer=tensorblame_dot_v1_dot_timeline__pb2.GetTimelineRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_timeline__pb2.GetTimelineResponse.FromString,
                 _registered_method=True)
         self.ListSources = channel.unary_unary(
                 '/tensorblame.v1.AnalyzerService/ListSources',
@@ -126,6 +137,20 @@ class AnalyzerServiceServicer(object):
 
     def ListRuns(self, request, context):
         """Runs, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRun(self, request, context):
+        """One run, as ListRuns has it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTimeline(self, request, context):
+        """A run's loss and norms by step, and its health by step and rank.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -244,6 +269,16 @@ def add_AnalyzerServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.ListRunsRequest.FromString,
                     response_serializer=tensorblame_dot_v1_dot_analyzer__pb2.ListRunsResponse.SerializeToString,
             ),
+            'GetRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRun,
+                    request_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.GetRunRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_analyzer__pb2.GetRunResponse.SerializeToString,
+            ),
+            'GetTimeline': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTimeline,
+                    request_deserializer=tensorblame_dot_v1_dot_timeline__pb2.GetTimelineRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_timeline__pb2.GetTimelineResponse.SerializeToString,
+            ),
             'ListSources': grpc.unary_unary_rpc_method_handler(
                     servicer.ListSources,
                     request_deserializer=tensorblame_dot_v1_dot_analyzer__pb2.ListSourcesRequest.FromString,
@@ -347,6 +382,60 @@ class AnalyzerService(object):
             '/tensorblame.v1.AnalyzerService/ListRuns',
             tensorblame_dot_v1_dot_analyzer__pb2.ListRunsRequest.SerializeToString,
             tensorblame_dot_v1_dot_analyzer__pb2.ListRunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/GetRun',
+            tensorblame_dot_v1_dot_analyzer__pb2.GetRunRequest.SerializeToString,
+            tensorblame_dot_v1_dot_analyzer__pb2.GetRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTimeline(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/GetTimeline',
+            tensorblame_dot_v1_dot_timeline__pb2.GetTimelineRequest.SerializeToString,
+            tensorblame_dot_v1_dot_timeline__pb2.GetTimelineResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,6 +24,7 @@ import tensorblame.v1.graph_pb2
 import tensorblame.v1.profile_pb2
 import tensorblame.v1.stepping_pb2
 import tensorblame.v1.tensors_pb2
+import tensorblame.v1.timeline_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -40,6 +41,18 @@ class AnalyzerServiceStub:
         tensorblame.v1.analyzer_pb2.ListRunsResponse,
     ]
     """Runs, newest first."""
+
+    GetRun: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.analyzer_pb2.GetRunRequest,
+        tensorblame.v1.analyzer_pb2.GetRunResponse,
+    ]
+    """One run, as ListRuns has it."""
+
+    GetTimeline: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.timeline_pb2.GetTimelineRequest,
+        tensorblame.v1.timeline_pb2.GetTimelineResponse,
+    ]
+    """A run's loss and norms by step, and its health by step and rank."""
 
     ListSources: grpc.UnaryUnaryMultiCallable[
         tensorblame.v1.analyzer_pb2.ListSourcesRequest,
@@ -137,6 +150,18 @@ class AnalyzerServiceAsyncStub:
         tensorblame.v1.analyzer_pb2.ListRunsResponse,
     ]
     """Runs, newest first."""
+
+    GetRun: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.analyzer_pb2.GetRunRequest,
+        tensorblame.v1.analyzer_pb2.GetRunResponse,
+    ]
+    """One run, as ListRuns has it."""
+
+    GetTimeline: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.timeline_pb2.GetTimelineRequest,
+        tensorblame.v1.timeline_pb2.GetTimelineResponse,
+    ]
+    """A run's loss and norms by step, and its health by step and rank."""
 
     ListSources: grpc.aio.UnaryUnaryMultiCallable[
         tensorblame.v1.analyzer_pb2.ListSourcesRequest,
@@ -236,6 +261,22 @@ class AnalyzerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorblame.v1.analyzer_pb2.ListRunsResponse, collections.abc.Awaitable[tensorblame.v1.analyzer_pb2.ListRunsResponse]]:
         """Runs, newest first."""
+
+    @abc.abstractmethod
+    def GetRun(
+        self,
+        request: tensorblame.v1.analyzer_pb2.GetRunRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.analyzer_pb2.GetRunResponse, collections.abc.Awaitable[tensorblame.v1.analyzer_pb2.GetRunResponse]]:
+        """One run, as ListRuns has it."""
+
+    @abc.abstractmethod
+    def GetTimeline(
+        self,
+        request: tensorblame.v1.timeline_pb2.GetTimelineRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.timeline_pb2.GetTimelineResponse, collections.abc.Awaitable[tensorblame.v1.timeline_pb2.GetTimelineResponse]]:
+        """A run's loss and norms by step, and its health by step and rank."""
 
     @abc.abstractmethod
     def ListSources(

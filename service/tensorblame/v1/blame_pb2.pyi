@@ -157,6 +157,7 @@ class WhyResponse(google.protobuf.message.Message):
     GROWTH_FIELD_NUMBER: builtins.int
     HARMLESS_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    PATH_NODES_FIELD_NUMBER: builtins.int
     run: builtins.str
     verdict: global___Verdict.ValueType
     summary: builtins.str
@@ -201,6 +202,10 @@ class WhyResponse(google.protobuf.message.Message):
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What was not observed, and how to observe it."""
 
+    @property
+    def path_nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tensorblame.v1.graph_pb2.Neighbor]:
+        """The first 2,000 ops of the path, from the origin on, each with the output that was passed on."""
+
     def __init__(
         self,
         *,
@@ -217,9 +222,10 @@ class WhyResponse(google.protobuf.message.Message):
         growth: global___Site | None = ...,
         harmless: collections.abc.Iterable[global___Harmless] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        path_nodes: collections.abc.Iterable[tensorblame.v1.graph_pb2.Neighbor] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cause", b"cause", "damage", b"damage", "growth", b"growth", "mask", b"mask", "origin", b"origin"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "damage", b"damage", "growth", b"growth", "harmless", b"harmless", "inputs", b"inputs", "lead_up", b"lead_up", "mask", b"mask", "notes", b"notes", "origin", b"origin", "path", b"path", "run", b"run", "summary", b"summary", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "damage", b"damage", "growth", b"growth", "harmless", b"harmless", "inputs", b"inputs", "lead_up", b"lead_up", "mask", b"mask", "notes", b"notes", "origin", b"origin", "path", b"path", "path_nodes", b"path_nodes", "run", b"run", "summary", b"summary", "verdict", b"verdict"]) -> None: ...
 
 global___WhyResponse = WhyResponse
 

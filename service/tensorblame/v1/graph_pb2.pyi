@@ -86,6 +86,7 @@ class NodeSummary(google.protobuf.message.Message):
     TRACES_FIELD_NUMBER: builtins.int
     MEASURED_TRACES_FIELD_NUMBER: builtins.int
     NON_FINITE_TRACES_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     op_type: builtins.str
@@ -103,6 +104,10 @@ class NodeSummary(google.protobuf.message.Message):
     """
     measured_traces: builtins.int
     non_finite_traces: builtins.int
+    @property
+    def slots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The outputs that were traced, in order."""
+
     def __init__(
         self,
         *,
@@ -118,8 +123,9 @@ class NodeSummary(google.protobuf.message.Message):
         traces: builtins.int = ...,
         measured_traces: builtins.int = ...,
         non_finite_traces: builtins.int = ...,
+        slots: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "graph", b"graph", "id", b"id", "line", b"line", "measured_traces", b"measured_traces", "module", b"module", "name", b"name", "non_finite_traces", b"non_finite_traces", "op_type", b"op_type", "path", b"path", "phase", b"phase", "traces", b"traces"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "graph", b"graph", "id", b"id", "line", b"line", "measured_traces", b"measured_traces", "module", b"module", "name", b"name", "non_finite_traces", b"non_finite_traces", "op_type", b"op_type", "path", b"path", "phase", b"phase", "slots", b"slots", "traces", b"traces"]) -> None: ...
 
 global___NodeSummary = NodeSummary
 
@@ -166,6 +172,9 @@ class ListNodesRequest(google.protobuf.message.Message):
     MODULE_PATTERN_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
     run: builtins.str
     node_pattern: builtins.str
     op_type_pattern: builtins.str
@@ -173,6 +182,12 @@ class ListNodesRequest(google.protobuf.message.Message):
     module_pattern: builtins.str
     page_size: builtins.int
     page_token: builtins.str
+    path: builtins.str
+    """With a path, only the nodes whose stacks pass through that line of it. FileQuery explains
+    `path` and `digest`.
+    """
+    digest: builtins.str
+    line: builtins.int
     def __init__(
         self,
         *,
@@ -183,8 +198,11 @@ class ListNodesRequest(google.protobuf.message.Message):
         module_pattern: builtins.str = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        path: builtins.str = ...,
+        digest: builtins.str = ...,
+        line: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device_pattern", b"device_pattern", "module_pattern", b"module_pattern", "node_pattern", b"node_pattern", "op_type_pattern", b"op_type_pattern", "page_size", b"page_size", "page_token", b"page_token", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device_pattern", b"device_pattern", "digest", b"digest", "line", b"line", "module_pattern", b"module_pattern", "node_pattern", b"node_pattern", "op_type_pattern", b"op_type_pattern", "page_size", b"page_size", "page_token", b"page_token", "path", b"path", "run", b"run"]) -> None: ...
 
 global___ListNodesRequest = ListNodesRequest
 

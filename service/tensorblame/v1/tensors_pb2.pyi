@@ -249,6 +249,7 @@ class TraceSummary(google.protobuf.message.Message):
     MIN_FIELD_NUMBER: builtins.int
     MAX_FIELD_NUMBER: builtins.int
     NORM_FIELD_NUMBER: builtins.int
+    NODE_ID_FIELD_NUMBER: builtins.int
     name: builtins.str
     """"name:slot"."""
     step: builtins.int
@@ -269,6 +270,7 @@ class TraceSummary(google.protobuf.message.Message):
     min: builtins.float
     max: builtins.float
     norm: builtins.float
+    node_id: builtins.int
     @property
     def shape(self) -> tensorblame.v1.events_pb2.Shape: ...
     def __init__(
@@ -293,9 +295,10 @@ class TraceSummary(google.protobuf.message.Message):
         min: builtins.float | None = ...,
         max: builtins.float | None = ...,
         norm: builtins.float | None = ...,
+        node_id: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max", b"_max", "_min", b"_min", "_nan", b"_nan", "_negative", b"_negative", "_negative_inf", b"_negative_inf", "_norm", b"_norm", "_positive_inf", b"_positive_inf", "_size", b"_size", "_step", b"_step", "_zero", b"_zero", "max", b"max", "min", b"min", "nan", b"nan", "negative", b"negative", "negative_inf", b"negative_inf", "norm", b"norm", "positive_inf", b"positive_inf", "shape", b"shape", "size", b"size", "step", b"step", "zero", b"zero"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max", b"_max", "_min", b"_min", "_nan", b"_nan", "_negative", b"_negative", "_negative_inf", b"_negative_inf", "_norm", b"_norm", "_positive_inf", b"_positive_inf", "_size", b"_size", "_step", b"_step", "_zero", b"_zero", "device", b"device", "dtype", b"dtype", "elapsed_us", b"elapsed_us", "health", b"health", "max", b"max", "min", b"min", "name", b"name", "nan", b"nan", "negative", b"negative", "negative_inf", b"negative_inf", "norm", b"norm", "order", b"order", "positive_inf", b"positive_inf", "rank", b"rank", "role", b"role", "shape", b"shape", "size", b"size", "step", b"step", "zero", b"zero"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max", b"_max", "_min", b"_min", "_nan", b"_nan", "_negative", b"_negative", "_negative_inf", b"_negative_inf", "_norm", b"_norm", "_positive_inf", b"_positive_inf", "_size", b"_size", "_step", b"_step", "_zero", b"_zero", "device", b"device", "dtype", b"dtype", "elapsed_us", b"elapsed_us", "health", b"health", "max", b"max", "min", b"min", "name", b"name", "nan", b"nan", "negative", b"negative", "negative_inf", b"negative_inf", "node_id", b"node_id", "norm", b"norm", "order", b"order", "positive_inf", b"positive_inf", "rank", b"rank", "role", b"role", "shape", b"shape", "size", b"size", "step", b"step", "zero", b"zero"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max", b"_max"]) -> typing.Literal["max"] | None: ...
     @typing.overload

@@ -1,0 +1,72 @@
+"""Health by step, summed over ranges of steps and bands of ranks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from tensorblame.store import tables
+from tensorblame.store.database import Connection
+from tensorblame.store.reads import total
+
+
+class Cell(NamedTuple):
+    band: int
+    # Pairs of writer and step in which something was measured.
+    seen: int
+    non_finite: int
+    skipped: int
+    damaged: int
+    losses: int
+    loss_sum: float
+    # The greatest of one writer in one step. None if none was finite.
+    gradient_squares: float | None
+    weight_squares: float | None
+
+
+def first_steps(
+    connection: Connection, run_id: int, writer_id: int, periods: Iterable[range]
+) -> list[int]:
+    """The first step of each period that a writer traced, or else the period's first."""
+    step = tables.step_health.c.step
+    query = sa.select(sa.func.min(step)).filter_by(run_id=run_id, writer_id=writer_id)
+    query = query.where(step >= sa.bindparam("start"), step < sa.bindparam("stop"))
+    return [
+        connection.scalar(query, {"start": period.start, "stop": period.stop}) or period.start
+        for period in periods
+    ]
+
+
+def cells(
+    connection: Connection,
+    run_id: int,
+    writer_ids: Sequence[int],
+    periods: Iterable[range],
+    ranks_per_band: int,
+) -> Iterator[list[Cell]]:
+    """For each period, the bands that have traces in it. Only those steps' rows are read."""
+    health, writer = tables.step_health.c, tables.writers.c
+    # Written out, since PostgreSQL takes two parameters for two different expressions.
+    band = writer.rank // sa.literal_column(str(ranks_per_band), sa.Integer)
+    sound_gradients = (health.gradients > 0) & (health.bad_gradients == 0)
+    sound_weights = (health.weights > 0) & (health.bad_weights == 0)
+    query = (
+        sa.select(
+            band,
+            sa.func.count(sa.case((health.measured > 0, 1))),
+            total(health.non_finite),
+            total(health.skipped_gradients),
+            total(health.bad_losses + health.bad_gradients + health.bad_weights),
+            total(health.losses),
+            sa.func.sum(health.loss_sum),
+            sa.func.max(sa.case((sound_gradients, health.gradient_squares))),
+            sa.func.max(sa.case((sound_weights, health.weight_squares))),
+        )
+        .where(writer.run_id == run_id, writer.id == health.writer_id)
+        .where(health.run_id == run_id, health.writer_id.in_(writer_ids))
+        .where(health.step >= sa.bindparam("start"), health.step < sa.bindparam("stop"))
+        .group_by(band)
+    )
+    for period in periods:
+        rows = connection.execute(query, {"start": period.start, "stop": period.stop})
+        yield list(map(Cell._make, rows))
