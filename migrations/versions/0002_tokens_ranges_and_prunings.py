@@ -12,7 +12,6 @@ def upgrade() -> None:
         "prunings",
         sa.Column("run_id", sa.Integer(), nullable=False),
         sa.Column("writer_id", sa.BigInteger(), nullable=False),
-        sa.Column("last_sequence", sa.BigInteger(), nullable=False),
         sa.Column("traces", sa.BigInteger(), nullable=False),
         sa.Column("first_step", sa.BigInteger(), nullable=False),
         sa.Column("last_step", sa.BigInteger(), nullable=False),

@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from tensorblame.analysis.gaps import describe_gaps
 from tensorblame.analysis.naming import node_or_unknown
 from tensorblame.analysis.nodes import none_matches
@@ -21,7 +19,8 @@ from tensorblame.columns.codec import UNKNOWN
 from tensorblame.errors import InvalidError
 from tensorblame.store import reads, scans
 from tensorblame.store.database import Connection
-from tensorblame.store.totals import summed
+from tensorblame.store.fold import Columns
+from tensorblame.store.totals import NODES, by_node
 from tensorblame.v1 import analyzer_pb2
 from tensorblame.v1 import profile_pb2 as api
 
@@ -114,24 +113,13 @@ def _times(selection: Selection) -> list[reads.NodeTime]:
     totals = reads.node_times(run.connection, run.id, selection.writers)
     if selection.steps is None or not totals:
         return totals
-    by_node = defaultdict(list)
+    columns: Columns = {}
     for writer_id in selection.writers:
         for rows in scans.all_executions(run.connection, run.id, writer_id):
-            if len(rows := rows[selection.in_steps(rows) & (rows["op_ns"] != UNKNOWN)]):
-                sums = {
-                    "executions": np.ones(len(rows), np.bool_),
-                    "op_ns": rows["op_ns"],
-                    "exec_ns": np.maximum(rows["exec_ns"], 0),
-                }
-                first = {"first_us": rows["time_us"]}
-                for part in summed({}, {"node_id": rows["node"]}, sums, first):
-                    by_node[part["node_id"]].append(reads.NodeTime(**part))
-    return [_combined(parts) for parts in by_node.values()]
-
-
-def _combined(parts: list[reads.NodeTime]) -> reads.NodeTime:
-    node_ids, executions, op_ns, exec_ns, first_us = zip(*parts, strict=True)
-    return reads.NodeTime(node_ids[0], sum(executions), sum(op_ns), sum(exec_ns), min(first_us))
+            timed = rows[selection.in_steps(rows) & (rows["op_ns"] != UNKNOWN)]
+            columns = NODES.group(columns, by_node(timed))
+    fields = (columns[name].tolist() for name in reads.NodeTime._fields)
+    return list(map(reads.NodeTime, *fields)) if columns else []
 
 
 def _profiles(

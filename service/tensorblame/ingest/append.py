@@ -4,11 +4,15 @@ import hashlib
 import logging
 import time
 
-from tensorblame.columns import executions, trace_wire
+from google.protobuf.message import DecodeError
+
+from tensorblame import limits
+from tensorblame.errors import InvalidError
 from tensorblame.ids import text_digest
-from tensorblame.ingest.validate import check_batch, check_run_name
-from tensorblame.store import log, projections, reads
-from tensorblame.store.database import Database
+from tensorblame.ingest.validate import check_run_name, check_sent, check_stored
+from tensorblame.store import definitions, locks, log, projections, reads
+from tensorblame.store.database import Connection, Database
+from tensorblame.store.summary import Summary
 from tensorblame.text import printable
 from tensorblame.v1 import events_pb2 as events
 
@@ -17,25 +21,49 @@ logger = logging.getLogger(__name__)
 
 def append(database: Database, sent: events.Batch) -> bool:
     """Returns once the batch is committed. False if it had been stored before."""
-    check_batch(sent)
-    traces, executed = trace_wire.in_batch(sent), executions.in_batch(sent)
+    check_sent(sent)
+    summary = Summary.of(sent)
     batch, texts = _without_texts(sent)
     payload = batch.SerializeToString(deterministic=True)
 
     with database.writing() as connection:
-        now_us = time.time_ns() // 1000
-        run_id = log.ensure_run(connection, batch.run, now_us)
-        entry = log.Entry(run_id, batch.writer.id, batch.sequence, now_us, payload)
+        run_id = log.ensure_run(connection, batch.run, time.time_ns() // 1000)
+        if definitions.any_in(batch):
+            # Before the clock is read, so that a replay meets definitions in the same order.
+            locks.definitions(connection, run_id)
+        entry = log.Entry(run_id, batch.writer.id, batch.sequence, time.time_ns() // 1000, payload)
         if not log.append(connection, entry, hashlib.sha256(payload).digest()[:16]):
             return False
         log.add_texts(connection, texts)
-        projections.project(connection, entry, batch, traces, executed)
+        projections.project(connection, entry, batch, summary)
 
     for file in batch.source_files:
         if file.unreadable_reason:
             words = (batch.run, batch.writer.host, file.path, file.unreadable_reason)
             logger.warning("Run %s: host %s could not read %s. Reason: %s", *map(printable, words))
     return True
+
+
+def restore(connection: Connection, entry: log.Entry, digest: bytes) -> bool:
+    """Appends an entry as another log held it, to a run that no one else is writing to.
+
+    Its source texts must be stored first.
+    """
+    try:
+        batch = events.Batch.FromString(entry.payload)
+    except DecodeError:
+        raise InvalidError("payload: is not a batch") from None
+    check_stored(batch)
+    if (batch.writer.id, batch.sequence) != (entry.writer_id, entry.sequence):
+        raise InvalidError("payload: is not the batch that its key names")
+    if not 0 <= entry.received_us <= limits.LARGEST_NUMBER:
+        raise InvalidError("received_us: is not a time")
+    for file in batch.source_files:
+        if file.text_digest and not log.has_text(connection, file.text_digest):
+            raise InvalidError(f"source_files: the text of {file.path} is missing")
+    if is_new := log.append(connection, entry, digest):
+        projections.project(connection, entry, batch, Summary.of(batch))
+    return is_new
 
 
 def position(database: Database, run: str, writer_id: int) -> tuple[int, bytes]:

@@ -10,7 +10,19 @@ from tensorblame.v1 import events_pb2 as events
 Event = TypeVar("Event")
 
 
-def check_batch(batch: events.Batch) -> None:
+def check_sent(batch: events.Batch) -> None:
+    _check_batch(batch)
+    _require(not batch.HasField("summary"), "summary: is for the server to set")
+    _check_each(batch.source_files, _check_sent_content, "source_files")
+
+
+def check_stored(batch: events.Batch) -> None:
+    """A batch in the form that a log keeps, as an export brings it."""
+    _check_batch(batch)
+    _check_each(batch.source_files, _check_stored_content, "source_files")
+
+
+def _check_batch(batch: events.Batch) -> None:
     check_run_name(batch.run)
     _require(0 < batch.sequence <= limits.LARGEST_NUMBER, "sequence: must count from 1")
     _require(len(batch.cursor) <= limits.CURSOR_BYTES, "cursor: is over 64 KiB")
@@ -53,6 +65,17 @@ def _check_file(file: events.SourceFile) -> None:
     _require(bool(file.path), "path: must not be empty")
     _check_name(file.path, "path")
     _check_name(file.unreadable_reason, "unreadable_reason")
+
+
+def _check_stored_content(file: events.SourceFile) -> None:
+    _check_name(file.text_digest, "text_digest")
+    _require(
+        bool(file.text_digest or file.unreadable_reason),
+        "content: needs a text_digest or an unreadable_reason",
+    )
+
+
+def _check_sent_content(file: events.SourceFile) -> None:
     _require(not file.HasField("text_digest"), "text_digest: is for the server to set")
     _require(
         file.HasField("text") or bool(file.unreadable_reason),

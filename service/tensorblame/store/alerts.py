@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from tensorblame.columns.traces import Traces
 from tensorblame.store import health, tables
 from tensorblame.store.database import Connection
 from tensorblame.store.health import StepHealth
 from tensorblame.store.log import Entry
 from tensorblame.store.reads import records, select_fields
 from tensorblame.store.upsert import insert_new
+from tensorblame.store.writers import Before
 from tensorblame.v1 import blame_pb2 as api
 
 SILENCE_US = 300 * 1_000_000
@@ -35,32 +35,17 @@ class Alert(NamedTuple):
     detail: str
 
 
-class Before(NamedTuple):
-    """A writer as it was before a batch."""
-
-    last_step: int
-    last_seen_us: int
-    finished: bool
-
-
-def writer_before(connection: Connection, entry: Entry) -> Before | None:
-    query = select_fields(Before, tables.writers, entry.run_id).filter_by(id=entry.writer_id)
-    return next(iter(records(connection, Before, query)), None)
-
-
 def project(
-    connection: Connection, entry: Entry, before: Before | None, traces: Traces, finished: bool
+    connection: Connection, entry: Entry, before: Before | None, steps: range, finished: bool
 ) -> None:
-    """After the batch's health has been projected."""
+    """After the batch's health has been projected. `steps` spans its traces that have a role."""
     found = []
     if before and not before.finished and entry.received_us - before.last_seen_us > SILENCE_US:
         found.append(silence(entry.writer_id, before.last_step, before.last_seen_us))
 
-    steps = traces.rows["step"][traces.rows["role"] != 0]
-    newest = before.last_step if before else -1
-    if len(steps) or finished:
-        first = int(steps.min(initial=newest) if before else steps.min(initial=2**62))
-        last = int(steps.max(initial=newest))
+    ends = [*steps[:1], *steps[-1:], *([before.last_step] if before else [])]
+    if ends and (steps or finished):
+        first, last = min(ends), max(ends)
         wanted = range(first - _BASELINE_STEPS - 1, last + 1)
         history = health.steps(connection, entry.run_id, entry.writer_id, wanted)
         for kind, rule in _RULES.items():

@@ -1,7 +1,7 @@
 """Projects a batch's definitions into rows. The first definition of an id holds."""
 
 from tensorblame.ids import stable_id
-from tensorblame.store import log, tables
+from tensorblame.store import tables
 from tensorblame.store.database import Connection
 from tensorblame.store.upsert import Row, insert_new
 from tensorblame.v1 import events_pb2 as events
@@ -9,10 +9,14 @@ from tensorblame.v1 import events_pb2 as events
 NODE_COLUMNS = ("id", "name", "op_type", "device", "module", "phase", "graph_id", "stack_id")
 
 
+def any_in(batch: events.Batch) -> bool:
+    return bool(batch.source_files or batch.stacks or batch.graphs or batch.nodes)
+
+
 def project(connection: Connection, run_id: int, batch: events.Batch) -> None:
-    if not (batch.source_files or batch.stacks or batch.graphs or batch.nodes):
+    """The caller holds the lock on the run's definitions."""
+    if not any_in(batch):
         return
-    log.lock_definitions(connection, run_id)
     run = {"run_id": run_id}
     writer = {**run, "writer_id": batch.writer.id}
     for table, rows in {

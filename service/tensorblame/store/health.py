@@ -9,14 +9,19 @@ import sqlalchemy as sa
 from tensorblame.columns.traces import Traces
 from tensorblame.store import tables
 from tensorblame.store.database import Connection
+from tensorblame.store.fold import Columns, Fold
 from tensorblame.store.reads import records, select_fields
-from tensorblame.store.totals import summed
-from tensorblame.store.upsert import Row, accumulate
 from tensorblame.v1 import events_pb2 as events
 
 # SQLite has no NaN, and PostgreSQL refuses to overflow. So sums hold finite figures only, cut off
 # here, and counts hold the rest.
 _LARGEST = 1e140
+
+STEPS = Fold(
+    tables.step_health,
+    add=[c.name for c in tables.step_health.c if not c.primary_key and c.name != "first_us"],
+    least=["first_us"],
+)
 
 
 class StepHealth(NamedTuple):
@@ -48,10 +53,12 @@ class StepHealth(NamedTuple):
         return math.sqrt(self.weight_squares) if self.weights and not self.bad_weights else None
 
 
-def project(connection: Connection, writer: Row, traces: Traces) -> None:
+def by_step(traces: Traces) -> Columns:
     rows, bad = traces.rows, traces.non_finite
     role = np.ascontiguousarray(rows["role"])
-    sums = {
+    columns = {
+        "step": rows["step"],
+        "first_us": rows["time_us"],
         "traces": np.ones(len(rows), np.bool_),
         "measured": rows["health"] != events.HEALTH_UNSPECIFIED,
         "non_finite": bad,
@@ -62,13 +69,13 @@ def project(connection: Connection, writer: Row, traces: Traces) -> None:
         ("gradients", "gradient_squares", events.ROLE_GRADIENT, "norm"),
         ("weights", "weight_squares", events.ROLE_WEIGHT, "norm"),
     ):
-        sums[f"bad_{counted}"] = (role == wanted) & bad
-        sums[counted] = (role == wanted) & ~bad & ~np.isnan(rows[figure])
-        known = np.clip(rows[figure][sums[counted]], -_LARGEST, _LARGEST)
-        sums[total] = np.zeros(len(rows))
-        sums[total][sums[counted]] = known if figure == "min" else known**2
-    totals = summed(writer, {"step": rows["step"]}, sums, least={"first_us": rows["time_us"]})
-    accumulate(connection, tables.step_health, totals, add=sums, least=["first_us"])
+        columns[f"bad_{counted}"] = (role == wanted) & bad
+        is_known = columns[counted] = (role == wanted) & ~bad
+        is_known[is_known] = ~np.isnan(rows[figure][is_known])
+        known = np.clip(rows[figure][is_known], -_LARGEST, _LARGEST)
+        columns[total] = np.zeros(len(rows))
+        columns[total][is_known] = known if figure == "min" else known**2
+    return STEPS.group(columns)
 
 
 def steps(connection: Connection, run_id: int, writer_id: int, wanted: range) -> list[StepHealth]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 import zstandard
 
-from tensorblame.errors import ConflictError
+from tensorblame.errors import ConflictError, UnavailableError
+from tensorblame.store import locks
 from tensorblame.store.database import Connection
 from tensorblame.store.tables import batches, runs, source_texts
-from tensorblame.store.upsert import insert, insert_new
+from tensorblame.store.upsert import insert_new, unless_there
 
 
 @dataclass(frozen=True)
@@ -27,31 +28,22 @@ def find_run(connection: Connection, name: str) -> int | None:
 
 
 def ensure_run(connection: Connection, name: str, now_us: int) -> int:
+    """Finds or creates a run, and keeps it from being rebuilt or deleted until the commit."""
     while (run_id := find_run(connection, name)) is None:
         insert_new(connection, runs, [{"name": name, "created_us": now_us}])
+    locks.run(connection, run_id)
     return run_id
-
-
-def lock_definitions(connection: Connection, run_id: int) -> None:
-    """Makes other writers of definitions to this run wait, on any server, until the commit.
-
-    Keys keep definitions distinct; the lock keeps ranks that send the same ones in different orders
-    from deadlocking. SQLite needs no more than its own write lock.
-    """
-    connection.execute(_run_row(run_id).with_for_update(key_share=True))
-
-
-def lock_run(connection: Connection, run_id: int) -> None:
-    """Makes every append to this run wait until the commit."""
-    connection.execute(_run_row(run_id).with_for_update())
 
 
 def append(connection: Connection, entry: Entry, digest: bytes) -> bool:
     """Adds an entry. False if it is already there."""
     row = {**vars(entry), "payload": zstandard.compress(entry.payload), "digest": digest}
-    statement = insert(connection, batches).on_conflict_do_nothing().returning(batches.c.sequence)
-    if connection.scalar(statement, row) is not None:
-        return True
+    statement = unless_there(connection.dialect.name, batches).returning(batches.c.sequence)
+    try:
+        if connection.scalar(statement, row) is not None:
+            return True
+    except sa.exc.IntegrityError:
+        raise UnavailableError("The run was deleted just now. Send the batch again.") from None
     key = _key(entry.run_id, entry.writer_id, entry.sequence)
     if connection.scalar(sa.select(batches.c.digest).where(key)) != digest:
         raise ConflictError(
@@ -77,19 +69,21 @@ def entries(connection: Connection, run_id: int) -> Iterator[Entry]:
 
 def add_texts(connection: Connection, texts: Mapping[str, str]) -> None:
     """Stores texts by digest. They are shared by all runs."""
+    if texts:
+        locks.texts(connection)
     for digest in sorted(texts):  # One order for all, so that two runs cannot deadlock.
-        if not connection.scalar(sa.select(source_texts.c.digest).filter_by(digest=digest)):
+        if not has_text(connection, digest):
             packed = zstandard.compress(texts[digest].encode())
             insert_new(connection, source_texts, [{"digest": digest, "text": packed}])
+
+
+def has_text(connection: Connection, digest: str) -> bool:
+    return bool(connection.scalar(sa.select(source_texts.c.digest).filter_by(digest=digest)))
 
 
 def text(connection: Connection, digest: str) -> str:
     query = sa.select(source_texts.c.text).filter_by(digest=digest)
     return zstandard.decompress(connection.execute(query).scalar_one()).decode()
-
-
-def _run_row(run_id: int) -> sa.Select[int]:
-    return sa.select(runs.c.id).where(runs.c.id == run_id)
 
 
 def _key(run_id: int, writer_id: int, sequence: int) -> sa.ColumnElement[bool]:

@@ -2,24 +2,46 @@
 
 import sqlalchemy as sa
 
-from tensorblame.columns import executions, trace_wire
-from tensorblame.columns.codec import Rows
-from tensorblame.columns.traces import Traces
-from tensorblame.store import alerts, definitions, health, log, tables, totals
+from tensorblame.columns.codec import UNKNOWN
+from tensorblame.store import (
+    alerts,
+    definitions,
+    health,
+    locks,
+    log,
+    ranges,
+    tables,
+    totals,
+    writers,
+)
 from tensorblame.store.database import Connection, Database
+from tensorblame.store.summary import Summary
+from tensorblame.store.upsert import insert_new
 from tensorblame.v1 import events_pb2 as events
 
 
 def project(
-    connection: Connection, entry: log.Entry, batch: events.Batch, traces: Traces, executed: Rows
+    connection: Connection, entry: log.Entry, batch: events.Batch, summary: Summary
 ) -> None:
     """Folds in one entry of the log, which the other arguments hold in decoded form."""
     definitions.project(connection, entry.run_id, batch)
-    before = alerts.writer_before(connection, entry)
-    totals.project(connection, entry, batch, traces, executed)
-    if len(traces):
-        health.project(connection, {"run_id": entry.run_id, "writer_id": entry.writer_id}, traces)
-    alerts.project(connection, entry, before, traces, batch.finished)
+    before = writers.lock(connection, entry.run_id, entry.writer_id)
+    writers.project(connection, entry, batch, summary)
+
+    writer = {"run_id": entry.run_id, "writer_id": entry.writer_id}
+    totals.TENSORS.store_all(connection, writer, summary.tensors)
+    totals.NODES.store_all(connection, writer, summary.nodes)
+    health.STEPS.store_all(connection, writer, summary.steps)
+    last_step = before.last_step if before else UNKNOWN
+    ranges.project(connection, writer, summary.ranges, last_step, max(last_step, summary.last_step))
+    alerts.project(connection, entry, before, summary.role_steps, batch.finished)
+
+    place = {**writer, "sequence": entry.sequence}
+    if summary.span:
+        insert_new(connection, tables.spans, [{**place, **summary.span}])
+    if orders := [value.order for value in batch.values]:
+        span = {"first_order": min(orders), "last_order": max(orders)}
+        insert_new(connection, tables.value_spans, [{**place, **span}])
 
 
 def rebuild(database: Database) -> int:
@@ -35,13 +57,12 @@ def rebuild(database: Database) -> int:
 
 def replay(connection: Connection, run_id: int) -> int:
     """Makes one run's projections anew. Returns the batches replayed."""
-    log.lock_run(connection, run_id)
+    locks.run(connection, run_id, alone=True)
     drop(connection, run_id)
     replayed = 0
     for entry in log.entries(connection, run_id):
         batch = events.Batch.FromString(entry.payload)
-        traces, executed = trace_wire.in_batch(batch), executions.in_batch(batch)
-        project(connection, entry, batch, traces, executed)
+        project(connection, entry, batch, Summary.of(batch))
         replayed += 1
     return replayed
 

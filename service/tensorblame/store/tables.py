@@ -223,7 +223,7 @@ value_spans = _projection(
 prunings = _projection(
     "prunings",
     _key("writer_id"),
-    *_columns(BigInteger, "last_sequence", "traces", "first_step", "last_step"),
+    *_columns(BigInteger, "traces", "first_step", "last_step"),
 )
 
 gaps = _projection(

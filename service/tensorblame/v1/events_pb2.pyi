@@ -16,6 +16,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
+import tensorblame.v1.summary_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -143,6 +144,7 @@ class Batch(google.protobuf.message.Message):
     GAPS_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
+    SUMMARY_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The run's name: 1 to 256 characters. The first batch that names a run creates it."""
     sequence: builtins.int
@@ -175,6 +177,10 @@ class Batch(google.protobuf.message.Message):
     def values(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Value]: ...
     @property
     def gaps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gap]: ...
+    @property
+    def summary(self) -> tensorblame.v1.summary_pb2.Summary:
+        """Stands in the log for the observations of a pruned batch. Writers do not send it."""
+
     def __init__(
         self,
         *,
@@ -193,9 +199,10 @@ class Batch(google.protobuf.message.Message):
         gaps: collections.abc.Iterable[global___Gap] | None = ...,
         cursor: builtins.bytes = ...,
         finished: builtins.bool = ...,
+        summary: tensorblame.v1.summary_pb2.Summary | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["execution_columns", b"execution_columns", "trace_columns", b"trace_columns", "writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "execution_columns", b"execution_columns", "executions", b"executions", "finished", b"finished", "gaps", b"gaps", "graphs", b"graphs", "nodes", b"nodes", "run", b"run", "sequence", b"sequence", "source_files", b"source_files", "stacks", b"stacks", "trace_columns", b"trace_columns", "traces", b"traces", "values", b"values", "writer", b"writer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["execution_columns", b"execution_columns", "summary", b"summary", "trace_columns", b"trace_columns", "writer", b"writer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "execution_columns", b"execution_columns", "executions", b"executions", "finished", b"finished", "gaps", b"gaps", "graphs", b"graphs", "nodes", b"nodes", "run", b"run", "sequence", b"sequence", "source_files", b"source_files", "stacks", b"stacks", "summary", b"summary", "trace_columns", b"trace_columns", "traces", b"traces", "values", b"values", "writer", b"writer"]) -> None: ...
 
 global___Batch = Batch
 
