@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorblame import limits
 from tensorblame.analysis.attempts import latest_attempt
-from tensorblame.analysis.gaps import describe_gaps
+from tensorblame.analysis.gaps import describe_gaps, describe_pruning
 from tensorblame.analysis.history import History, Trace
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.sites import Sites
@@ -70,7 +70,9 @@ def diff(connection: Connection, request: api.DiffRequest) -> api.DiffResponse:
         reply.notes.append(
             f"{plural(unmatched, 'trace')} had no counterpart of the same name and step."
         )
-    reply.notes.extend(dict.fromkeys(gap for run in runs for gap in describe_gaps(run)))
+    reply.notes.extend(
+        dict.fromkeys(note for run in runs for note in describe_pruning(run) + describe_gaps(run))
+    )
     return reply
 
 

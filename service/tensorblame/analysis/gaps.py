@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container
 
 from tensorblame.analysis.run_view import RunView
-from tensorblame.store import reads
+from tensorblame.store import prunings, reads
 from tensorblame.text import plural
 
 _MOST_SENTENCES = 20
@@ -23,6 +23,24 @@ def describe_gaps(run: RunView, writer_ids: Container[int] | None = None) -> lis
     if (more := len(sentences) - _MOST_SENTENCES) > 0:
         sentences[_MOST_SENTENCES:] = [f"The run has {plural(more, 'more gap')}."]
     return sentences
+
+
+def describe_pruning(
+    run: RunView, writer_ids: Container[int] | None = None, steps: range | None = None
+) -> list[str]:
+    """For an answer that reads traces one by one. Totals lose nothing to pruning."""
+    found = [
+        each
+        for each in prunings.of_run(run.connection, run.id)
+        if writer_ids is None or each.writer_id in writer_ids
+        if steps is None or (each.first_step < steps.stop and each.last_step >= steps.start)
+    ]
+    if not found:
+        return []
+    first, last = min(each.first_step for each in found), max(each.last_step for each in found)
+    when = f" between steps {max(first, 0)} and {last}" if last >= 0 else ""
+    traces = plural(sum(each.traces for each in found), "trace")
+    return [f"Pruning removed {traces} of run {run.name!r}{when}, which this answer leaves out."]
 
 
 def _extent(gaps: list[reads.Gap]) -> str:

@@ -91,6 +91,8 @@ class History:
     def __init__(self, run: RunView, writer: reads.Writer) -> None:
         self.run, self.writer = run, writer
         self._pages: dict[int, Page] = {}
+        # The sequence numbers of all the batches that were read.
+        self.opened: set[int] = set()
 
     @cached_property
     def bad_tensors(self) -> dict[tuple[int, int], faults.BadTensor]:
@@ -109,6 +111,7 @@ class History:
                 del self._pages[next(iter(self._pages))]
             traces = observations.traces(self.run.connection, self.run.id, span)
             self._pages[span.sequence] = Page(self, traces)
+            self.opened.add(span.sequence)
         return self._pages[span.sequence]
 
     def pages(self, step: int) -> Iterator[Page]:

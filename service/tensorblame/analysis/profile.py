@@ -42,7 +42,7 @@ def list_profile(
     path_matches = matcher(request.path_pattern, "path_pattern")
     lines = line_range(request.min_line, request.max_line)
     run = RunView.named(connection, request.run)
-    times = _times(Selection(run, request.filter.scope))
+    times, pruned = _times(Selection(run, request.filter.scope))
     files = {file.id for file in run.files.values() if path_matches(file.path)}
     needs_line = request.path_pattern or request.min_line or request.max_line
     nodes = [
@@ -63,7 +63,7 @@ def list_profile(
         nodes=rows,
         op_ns=sum(node.op_ns for node in nodes),
         exec_ns=sum(node.exec_ns for node in nodes),
-        notes=notes + describe_gaps(run),
+        notes=notes + pruned + describe_gaps(run),
         next_page_token=token,
     )
 
@@ -73,7 +73,7 @@ def annotate_profile(
 ) -> analyzer_pb2.AnnotateProfileResponse:
     wanted = line_range(request.min_line, request.max_line)
     run = RunView.named(connection, request.run)
-    times = _times(Selection(run, request.filter.scope))
+    times, pruned = _times(Selection(run, request.filter.scope))
     require_sources(run)
     file = find_file(run, request.file)
     text = lines_of(run, file)
@@ -103,23 +103,24 @@ def annotate_profile(
         run=run.name,
         path=file.path,
         lines=rows,
-        notes=notes + describe_gaps(run),
+        notes=notes + pruned + describe_gaps(run),
         next_page_token=token,
     )
 
 
-def _times(selection: Selection) -> list[reads.NodeTime]:
+def _times(selection: Selection) -> tuple[list[reads.NodeTime], list[str]]:
+    """And a note, if pruning took some."""
     run = selection.run
     totals = reads.node_times(run.connection, run.id, selection.writers)
     if selection.steps is None or not totals:
-        return totals
+        return totals, []
     columns: Columns = {}
     for writer_id in selection.writers:
         for rows in scans.all_executions(run.connection, run.id, writer_id):
             timed = rows[selection.in_steps(rows) & (rows["op_ns"] != UNKNOWN)]
             columns = NODES.group(columns, by_node(timed))
     fields = (columns[name].tolist() for name in reads.NodeTime._fields)
-    return list(map(reads.NodeTime, *fields)) if columns else []
+    return list(map(reads.NodeTime, *fields)) if columns else [], selection.pruned()
 
 
 def _profiles(

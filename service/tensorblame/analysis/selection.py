@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tensorblame import limits
+from tensorblame.analysis.gaps import describe_pruning
 from tensorblame.analysis.naming import tensor_name
 from tensorblame.analysis.remedies import with_remedy
 from tensorblame.analysis.run_view import RunView
@@ -75,6 +76,7 @@ class Selection:
         layout = traces.layouts[row["layout"]]
         return api.TraceSummary(
             name=tensor_name(self.run, row["node"], row["slot"]),
+            node_id=row["node"],
             rank=self.writers[writer_id].rank,
             elapsed_us=row["time_us"] - self._start_us,
             dtype=layout.dtype,
@@ -86,10 +88,10 @@ class Selection:
         )
 
     def caveats(self) -> list[str]:
-        """What keeps a filter on health from being a clean bill."""
+        """What keeps the selected traces from being all that there were."""
         writers = self.writers.values()
         unseen = sum(writer.traces - writer.measured for writer in writers)
-        notes = []
+        notes = self.pruned()
         if self.health in _ONLY_BAD and unseen:
             finding = f"The elements of {plural(unseen, 'trace')} were not looked at."
             is_blind = not any(writer.measured for writer in writers)
@@ -101,6 +103,9 @@ class Selection:
         ):
             notes.append("Some traces do not tell NaN from Inf. --health non-finite finds them.")
         return notes
+
+    def pruned(self) -> list[str]:
+        return describe_pruning(self.run, self.writers, self.steps)
 
     def describe_steps(self) -> str:
         last = max(writer.last_step for writer in self.writers.values())

@@ -43,7 +43,8 @@ def walk_step(connection: Connection, request: api.WalkStepRequest) -> api.WalkS
     place = _first_place(sought, wanted, target) or _first_place(everything, wanted, None)
     if place is None:
         if run.tensors and wanted is not None:
-            raise NotFoundError(f"Step {wanted} has no traces. {everything.describe_steps()}")
+            reasons = everything.pruned() or [everything.describe_steps()]
+            raise NotFoundError(f"Step {wanted} has no traces. {reasons[0]}")
         raise NotFoundError(with_remedy(f"Run {run.name!r} has no traces.", run, "traces"))
     step = _Step(everything, *place)
 
@@ -59,7 +60,8 @@ def walk_step(connection: Connection, request: api.WalkStepRequest) -> api.WalkS
         rank=everything.writers[step.writer_id].rank,
         ops=len(step),
         stops=stops,
-        notes=([] if stops else [_why_no_stop(request), *sought.caveats()]) + describe_gaps(run),
+        notes=(everything.pruned() if stops else [_why_no_stop(request), *sought.caveats()])
+        + describe_gaps(run),
     )
 
 

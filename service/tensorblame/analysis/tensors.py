@@ -75,7 +75,7 @@ def list_tensors(
     return api.ListTensorsResponse(
         run=run.name,
         tensors=rows,
-        notes=notes + selection.caveats() + describe_gaps(run),
+        notes=notes + ([] if is_whole else selection.caveats()) + describe_gaps(run),
         next_page_token=token,
     )
 

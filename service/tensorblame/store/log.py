@@ -53,6 +53,14 @@ def append(connection: Connection, entry: Entry, digest: bytes) -> bool:
     return False
 
 
+def rewrite(
+    connection: Connection, run_id: int, writer_id: int, sequence: int, data: bytes
+) -> None:
+    """For pruning alone. The digest stays, so a resend is still known for one."""
+    change = batches.update().where(_key(run_id, writer_id, sequence))
+    connection.execute(change, {"payload": zstandard.compress(data)})
+
+
 def payload(connection: Connection, run_id: int, writer_id: int, sequence: int) -> bytes:
     query = sa.select(batches.c.payload).where(_key(run_id, writer_id, sequence))
     return zstandard.decompress(connection.execute(query).scalar_one())

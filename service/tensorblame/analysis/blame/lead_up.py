@@ -12,7 +12,7 @@ from tensorblame.store import health
 from tensorblame.v1 import blame_pb2 as api
 from tensorblame.v1 import events_pb2 as events
 
-_STEPS = 40
+LEAD_UP_STEPS = 40
 _MOST_TRACES = 250_000
 _GROWTH = 10
 _BASELINE_STEPS = 3
@@ -22,7 +22,7 @@ def lead_up(origin: Trace, inputs: Sequence[Trace | None]) -> tuple[list[api.Ser
     if origin.step < 1:
         return [], None
     history, run = origin.history, origin.history.run
-    steps = range(max(origin.step - _STEPS + 1, 0), origin.step + 1)
+    steps = range(max(origin.step - LEAD_UP_STEPS + 1, 0), origin.step + 1)
     rows = _recent(origin, steps)
     magnitude = np.fmax(np.abs(rows["min"]), np.abs(rows["max"]))
 

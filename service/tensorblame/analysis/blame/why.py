@@ -23,9 +23,11 @@ from tensorblame.store.database import Connection
 from tensorblame.text import plural
 from tensorblame.v1 import blame_pb2 as api
 from tensorblame.v1 import events_pb2 as events
+from tensorblame.v1.graph_pb2 import Neighbor
 from tensorblame.v1.tensors_pb2 import TraceSummary
 
 _MOST_HARMLESS, _MOST_HOPS, _MOST_HOP_OPS, _MOST_INPUTS = 20, 200, 4, 32
+_MOST_PATH_NODES = 2000
 _HARMLESS_RANKS = 4
 _SKIPS_COUNTED = 100
 _HURT = {
@@ -41,11 +43,18 @@ def why(connection: Connection, request: api.WhyRequest) -> api.WhyResponse:
     return _Inquiry(RunView.named(connection, request.run)).answer()
 
 
+def batches_read(run: RunView) -> set[tuple[int, int]]:
+    """The writer and sequence number of each batch on which the answer rests."""
+    inquiry = _Inquiry(run)
+    inquiry.answer()
+    return {(each.writer.id, sequence) for each in inquiry.histories for sequence in each.opened}
+
+
 class _Inquiry:
     def __init__(self, run: RunView) -> None:
         self._run, self._writers = run, latest_attempt(run)
-        self._histories = [History(run, writer) for writer in self._writers]
-        self._flow = Dataflow(run, self._histories)
+        self.histories = [History(run, writer) for writer in self._writers]
+        self._flow = Dataflow(run, self.histories)
         self._walker = Walker(self._flow)
         self._sites = Sites(run)
         self._has_vitals = any(writer.vitals for writer in self._writers)
@@ -70,13 +79,13 @@ class _Inquiry:
 
     def _blame(self) -> Blame | None:
         blames = []
-        for damage in first_damage(self._run, self._histories):
+        for damage in first_damage(self._run, self.histories):
             blames.append(self._walker.blame(damage))
             if self._is_observed(blames[-1].origin):
                 return blames[-1]
         if blames:
             return blames[0]
-        suspect = (history for history in self._histories if history.writer.non_finite)
+        suspect = (history for history in self.histories if history.writer.non_finite)
         if self._has_vitals:
             results = (first_unused_loss(each) for each in suspect)
         else:
@@ -105,6 +114,7 @@ class _Inquiry:
         reply.damage.CopyFrom(sites.brief(damage))
         reply.inputs.extend(sites.summary(each) if each else TraceSummary() for each in inputs)
         reply.path.extend(self._hops(blame.path))
+        reply.path_nodes.extend(map(_neighbor, blame.path[:_MOST_PATH_NODES]))
         if blame.mask:
             reply.mask.CopyFrom(sites.full(blame.mask))
         series, growth = lead_up(origin, inputs)
@@ -216,7 +226,7 @@ class _Inquiry:
     def _list_harmless(self, blame: Blame | None) -> None:
         if blame and not self._is_observed(blame.origin):
             return  # Any of them could have fed what was not seen.
-        spoiled = [history for history in self._histories if history.writer.non_finite]
+        spoiled = [history for history in self.histories if history.writer.non_finite]
         found: dict[int, api.Harmless] = {}
         for history in spoiled[:_HARMLESS_RANKS]:
             listed = harmless(history, self._flow, self._walker, blame)
@@ -230,6 +240,11 @@ class _Inquiry:
                 times = history.bad_tensors[trace.node_id, trace.slot].non_finite
                 found.setdefault(trace.node_id, entry).traces += times
         self._reply.harmless.extend(list(found.values())[:_MOST_HARMLESS])
+
+
+def _neighbor(trace: Trace) -> Neighbor:
+    node = trace.node
+    return Neighbor(node_id=trace.node_id, name=node.name, op_type=node.op_type, slot=trace.slot)
 
 
 def _value(trace: Trace) -> str:

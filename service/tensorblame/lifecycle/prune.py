@@ -1,0 +1,87 @@
+"""Bounds the log by age or size, oldest batches first."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tensorblame.analysis.run_view import RunView
+from tensorblame.errors import InvalidError
+from tensorblame.lifecycle.evidence import unneeded
+from tensorblame.store import compaction, reads
+from tensorblame.store.compaction import Whole
+from tensorblame.store.database import Database
+
+# One transaction's worth, which writers to an SQLite database wait for.
+_GROUP_BATCHES = 500
+
+
+@dataclass
+class Pruned:
+    batches: int = 0
+    traces: int = 0
+    freed_bytes: int = 0
+    # What the log of the chosen runs still takes.
+    log_bytes: int = 0
+
+
+def prune(
+    database: Database,
+    *,
+    older_than_us: int | None = None,
+    max_bytes: int | None = None,
+    run: str = "",
+) -> Pruned:
+    """Of one run, or of all. Safe beside writers, queries and other servers that prune."""
+    if older_than_us is None and max_bytes is None:
+        raise InvalidError("Say how much to prune: give an age, a size, or both.")
+    with database.reading() as connection:
+        only = RunView.named(connection, run).id if run else None
+        runs = [each for each in reads.runs(connection) if only in (None, each.id)]
+
+    def measure() -> int:
+        with database.reading() as connection:
+            return sum(compaction.log_bytes(connection, each.id) for each in runs)
+
+    now_us, before = time.time_ns() // 1000, measure()
+    pruned = Pruned(log_bytes=before)
+
+    def apply(batches: Iterable[Whole]) -> None:
+        for run_id, writer_id, sequences in _groups(batches):
+            if (traces := compaction.replace(database, run_id, writer_id, sequences)) is not None:
+                pruned.batches += len(sequences)
+                pruned.traces += traces
+        pruned.log_bytes = measure()
+
+    if older_than_us is not None:
+        apply(_prunable(database, runs, now_us - older_than_us))
+    if max_bytes is not None and pruned.log_bytes > max_bytes:
+        oldest = iter(sorted(_prunable(database, runs, now_us)))
+        # Summaries take some room too, so one round may fall short.
+        while batches := list(_worth(oldest, pruned.log_bytes - max_bytes)):
+            apply(batches)
+    pruned.freed_bytes = max(before - pruned.log_bytes, 0)
+    return pruned
+
+
+def _prunable(database: Database, runs: Iterable[reads.Run], before_us: int) -> Iterator[Whole]:
+    for run in runs:
+        with database.reading() as connection:
+            old = compaction.whole_batches(connection, run.id, before_us)
+            found = unneeded(RunView(connection, run), old)
+        yield from found
+
+
+def _worth(batches: Iterator[Whole], size: int) -> Iterator[Whole]:
+    while size > 0 and (batch := next(batches, None)):
+        size -= batch.size
+        yield batch
+
+
+def _groups(batches: Iterable[Whole]) -> Iterator[tuple[int, int, list[int]]]:
+    by_writer = defaultdict(list)
+    for batch in batches:
+        by_writer[batch.run_id, batch.writer_id].append(batch.sequence)
+    for writer, sequences in by_writer.items():
+        for start in range(0, len(sequences), _GROUP_BATCHES):
+            yield *writer, sequences[start : start + _GROUP_BATCHES]
