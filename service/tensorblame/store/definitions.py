@@ -1,7 +1,7 @@
 """Projects a batch's definitions into rows. The first definition of an id holds."""
 
 from tensorblame.ids import stable_id
-from tensorblame.store import tables
+from tensorblame.store import lines, tables
 from tensorblame.store.database import Connection
 from tensorblame.store.upsert import Row, insert_new
 from tensorblame.v1 import events_pb2 as events
@@ -38,6 +38,7 @@ def project(connection: Connection, run_id: int, batch: events.Batch) -> None:
         ],
     }.items():
         insert_new(connection, table, rows)
+    lines.project(connection, run_id, batch)
 
 
 def _fields(message: object, *names: str) -> Row:

@@ -10,12 +10,12 @@ from tensorblame.store.database import Connection, Database
 from tensorblame.store.tables import metadata
 
 # The newest migration. Stated here so that opening a current database need not import Alembic.
-VERSION = "0002"
+VERSION = "0003"
 MIGRATIONS = Path(__file__).with_name("migrations")
 VERSION_TABLE = "tensorblame_version"
 
 # Older schemas lack some projection, so an upgrade from one replays the log.
-_PROJECTIONS_SINCE = "0002"
+_PROJECTIONS_SINCE = "0003"
 _MIGRATION_LOCK = 0x74626C616D65
 
 

@@ -146,6 +146,31 @@ nodes = _projection(
     *_columns(LargeBinary, "details"),
 )
 
+# Where each node's stack passes through user code. store/lines.py keeps these three for the views.
+stack_lines = _projection(
+    "stack_lines",
+    _key("stack_id"),
+    _key("file_id"),
+    _key("line", Integer),
+    # `is_own` marks the line that the node's time counts for. `is_first` marks one line of each
+    # file, the lowest, so that a node counts once in a file.
+    *_columns(Boolean, "is_own", "is_first"),
+)
+
+line_texts = _projection(
+    "line_texts",
+    _key("file_id"),
+    _key("line", Integer),
+    *_columns(Text, "text"),
+)
+
+unsettled_stacks = _projection(
+    "unsettled_stacks",
+    # A frame that has not arrived, or a hash of the writer whose file has not.
+    _key("awaited_id"),
+    _key("stack_id"),
+)
+
 # Totals are kept per writer, so that the ranks of a run never wait for each other's rows.
 
 tensor_totals = _projection(
