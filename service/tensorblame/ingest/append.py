@@ -10,7 +10,7 @@ from tensorblame import limits
 from tensorblame.errors import InvalidError
 from tensorblame.ids import text_digest
 from tensorblame.ingest.validate import check_run_name, check_sent, check_stored
-from tensorblame.store import definitions, locks, log, projections, reads
+from tensorblame.store import definitions, locks, log, projections, reads, tokens
 from tensorblame.store.database import Connection, Database
 from tensorblame.store.summary import Summary
 from tensorblame.text import printable
@@ -19,8 +19,11 @@ from tensorblame.v1 import events_pb2 as events
 logger = logging.getLogger(__name__)
 
 
-def append(database: Database, sent: events.Batch) -> bool:
-    """Returns once the batch is committed. False if it had been stored before."""
+def append(database: Database, sent: events.Batch, owner: str | None = None) -> bool:
+    """Returns once the batch is committed. False if it had been stored before.
+
+    `owner` is the name of the token that it came with, on a server that asks for one.
+    """
     check_sent(sent)
     summary = Summary.of(sent)
     batch, texts = _without_texts(sent)
@@ -28,6 +31,8 @@ def append(database: Database, sent: events.Batch) -> bool:
 
     with database.writing() as connection:
         run_id = log.ensure_run(connection, batch.run, time.time_ns() // 1000)
+        if owner is not None:
+            tokens.claim_writer(connection, run_id, batch.writer.id, owner)
         if definitions.any_in(batch):
             # Before the clock is read, so that a replay meets definitions in the same order.
             locks.definitions(connection, run_id)
