@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorblame.columns import codec, executions, trace_wire
-from tensorblame.columns.traces import COUNTS, MAGNITUDES, Traces
+from tensorblame.columns.traces import COUNTS, MAGNITUDES, Traces, sort_order
 from tensorblame.errors import InvalidError
 from tensorblame.v1 import events_pb2 as events
 
@@ -21,6 +21,24 @@ def test_integers_survive(values):
     assert codec.unpack_ints(codec.pack_ints(array), len(values), "").tolist() == values
     packed = codec.pack_differences(array)
     assert codec.unpack_differences(packed, len(values), "").tolist() == values
+
+
+@pytest.mark.parametrize("bits", range(64))
+def test_integers_survive_at_the_edge_of_each_width(bits):
+    values = [-(2**bits), 2**bits - 1, 2**bits - 1, 0]
+    packed = codec.pack_ints(np.array(values))
+    assert codec.unpack_ints(packed, 4, "").tolist() == values
+    assert codec.unpack_differences(packed, 4, "").tolist() == np.cumsum(values).tolist()
+
+
+@quick
+@given(st.data())
+def test_rows_sort_alike_whatever_the_range_of_their_keys(data):
+    ranges = st.sampled_from([(0, 0), (-3, 3), (2**40, 2**40 + 255), (0, 65535), (-(2**63), 2**62)])
+    keys = [st.integers(*each) for each in data.draw(st.lists(ranges, min_size=1, max_size=3))]
+    rows = data.draw(st.lists(st.tuples(*keys), max_size=30))
+    columns = np.array(rows, np.int64).reshape(-1, len(keys)).T
+    assert sort_order(*columns).tolist() == sorted(range(len(rows)), key=rows.__getitem__)
 
 
 @quick

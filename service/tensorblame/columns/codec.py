@@ -19,14 +19,20 @@ _WIDTH = 8
 
 
 def pack_ints(values: NDArray[Any]) -> bytes:
-    wide = values.astype("<i8")
+    wide = np.ascontiguousarray(values, "<i8")
     zigzag = ((wide << 1) ^ (wide >> 63)).view("<u8")
     return _pack(zigzag, planes=(int(zigzag.max(initial=0)).bit_length() + 7) // 8)
 
 
 def unpack_ints(data: bytes, count: int, field: str) -> Ints:
-    zigzag = _unpack(data, count, field)
-    values: Ints = (zigzag >> 1).view("<i8") ^ -(zigzag & 1).view("<i8")
+    return unpack_narrow_ints(data, count, field).astype(np.int64, copy=False)
+
+
+def unpack_narrow_ints(data: bytes, count: int, field: str) -> NDArray[np.signedinteger]:
+    """In the smallest type that holds them: quick to check and to move, and unfit for sums."""
+    zigzag = _unpack(data, count, field, widths=(1, 2, 4, _WIDTH))
+    signed = f"<i{zigzag.itemsize}"
+    values: NDArray[np.signedinteger] = (zigzag >> 1).view(signed) ^ -(zigzag & 1).view(signed)
     return values
 
 
@@ -35,7 +41,7 @@ def pack_differences(values: NDArray[Any]) -> bytes:
 
 
 def unpack_differences(data: bytes, count: int, field: str) -> Ints:
-    return np.cumsum(unpack_ints(data, count, field))
+    return np.cumsum(unpack_narrow_ints(data, count, field), dtype=np.int64)
 
 
 def pack_floats(values: NDArray[Any]) -> bytes:
@@ -43,13 +49,14 @@ def pack_floats(values: NDArray[Any]) -> bytes:
 
 
 def unpack_floats(data: bytes, count: int, field: str) -> Floats:
-    return _unpack(data, count, field).view("<f8")
+    return _unpack(data, count, field, widths=(_WIDTH,)).view("<f8")
 
 
 def check_range(values: NDArray[Any], low: int, high: int, field: str) -> None:
     """Refuses values outside low to high, inclusive."""
-    if len(values) and not low <= values.min() <= values.max() <= high:
-        wrong = values.min() if values.min() < low else values.max()
+    least, most = (int(values.min()), int(values.max())) if len(values) else (low, high)
+    if least < low or most > high:
+        wrong = least if least < low else most
         raise InvalidError(f"{field}: {wrong} is not between {low} and {high}")
 
 
@@ -65,7 +72,8 @@ def _pack(words: NDArray[Any], planes: int) -> bytes:
     return b"".join(blocks) + packer.flush()
 
 
-def _unpack(data: bytes, count: int, field: str) -> NDArray[np.uint64]:
+def _unpack(data: bytes, count: int, field: str, widths: tuple[int, ...]) -> NDArray[Any]:
+    """Unsigned words, of the first width that holds them."""
     try:
         raw = _decompress(data, most=count * _WIDTH) if data else b""
     except zstandard.ZstdError as error:
@@ -73,10 +81,11 @@ def _unpack(data: bytes, count: int, field: str) -> NDArray[np.uint64]:
     planes = len(raw) // max(count, 1)
     if planes > _WIDTH or planes * count != len(raw):
         raise InvalidError(f"{field}: does not hold {count} values")
-    by_byte = np.zeros((count, _WIDTH), np.uint8)
+    width = next(width for width in widths if width >= planes)
+    by_byte = np.zeros((count, width), np.uint8)
     for plane in range(planes):
         by_byte[:, plane] = np.frombuffer(raw, np.uint8, count, plane * count)
-    return by_byte.view("<u8").ravel()
+    return by_byte.view(f"<u{width}").ravel()
 
 
 def _decompress(data: bytes, most: int) -> bytes:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorblame import limits
 from tensorblame.columns import codec
-from tensorblame.columns.codec import UNKNOWN, Ints, check_range
+from tensorblame.columns.codec import UNKNOWN, Ints, Rows, check_range
 from tensorblame.columns.traces import (
     BLANK,
     COUNTS,
@@ -16,6 +17,7 @@ from tensorblame.columns.traces import (
     Traces,
     blank_rows,
     health_from_counts,
+    sort_order,
 )
 from tensorblame.errors import InvalidError
 from tensorblame.v1 import events_pb2 as events
@@ -38,7 +40,8 @@ _RANGES = {
 def encode(traces: Traces) -> events.TraceColumns:
     rows = traces.rows
     node_ids, node = np.unique(rows["node"], return_inverse=True)
-    columns = {"node": codec.pack_ints(node), "slot": codec.pack_ints(rows["slot"])}
+    slot = rows["slot"].copy()
+    columns = {"node": codec.pack_ints(node), "slot": codec.pack_ints(slot)}
     for name in _RUNNING:
         columns[name] = codec.pack_differences(rows[name])
     if len(traces.inputs):
@@ -46,14 +49,14 @@ def encode(traces: Traces) -> events.TraceColumns:
         columns["input_count"] = codec.pack_ints(rows["input_count"])
         columns["inputs"] = codec.pack_ints(np.where(traces.inputs < 0, 0, readers - traces.inputs))
 
-    by_tensor = _tensor_order(node, rows["slot"])
+    by_tensor = sort_order(node, slot)
     # A long run meets many layouts. A batch carries only its own.
     used = np.union1d(np.flatnonzero(np.bincount(rows["layout"])), [0])
     for name in _BY_TENSOR:
         values = np.ascontiguousarray(rows[name])
         if (values != BLANK[name]).any():
             values = np.searchsorted(used, values) if name == "layout" else values
-            columns[name] = codec.pack_ints(values[by_tensor])
+            columns[name] = codec.pack_ints(values.take(by_tensor))
     for name in MAGNITUDES:
         if not np.isnan(rows[name]).all():
             columns[name] = codec.pack_floats(rows[name][by_tensor])
@@ -82,39 +85,46 @@ def decode(columns: events.TraceColumns) -> Traces:
         "layout": (0, len(columns.layouts)),
     }
 
-    def integers(name: str) -> Ints:
-        unpack = codec.unpack_differences if name in _RUNNING else codec.unpack_ints
+    def integers(name: str) -> NDArray[np.signedinteger]:
+        unpack = codec.unpack_differences if name in _RUNNING else codec.unpack_narrow_ints
         values = unpack(getattr(columns, name), count, f"trace_columns.{name}")
         check_range(values, *ranges[name], f"trace_columns.{name}")
         return values
 
     rows = blank_rows(count)
-    node = integers("node")
-    rows["node"] = np.array(columns.node_ids, np.int64)[node]
-    for name in ("slot", "input_count", *_RUNNING):
+    node, slot = integers("node"), integers("slot")
+    rows["node"], rows["slot"] = np.array(columns.node_ids, np.int64).take(node), slot
+    for name in ("input_count", *_RUNNING):
         if getattr(columns, name):
             rows[name] = integers(name)
 
     place = np.empty(count, np.intp)
-    place[_tensor_order(node, rows["slot"])] = np.arange(count)
+    place[sort_order(node, slot)] = np.arange(count)
     for name in _BY_TENSOR:
         if getattr(columns, name):
-            rows[name] = integers(name)[place]
+            values = integers(name)
+            rows[name] = values.take(place) if values.any() else 0
     for name in MAGNITUDES:
         if data := getattr(columns, name):
             rows[name] = codec.unpack_floats(data, count, f"trace_columns.{name}")[place]
     health_from_counts(rows)
 
+    layouts = [Layout(), *map(Layout.of, columns.layouts)]
+    if not (columns.input_count or columns.inputs):
+        return Traces(rows, layouts)
+    return Traces(rows, layouts, _decode_inputs(columns.inputs, rows))
+
+
+def _decode_inputs(data: bytes, rows: Rows) -> Ints:
     total = rows["input_count"].sum(keepdims=True)
     check_range(total, 0, limits.BATCH_INPUTS, "trace_columns.input_count, summed")
-    back = codec.unpack_ints(columns.inputs, int(total[0]), "trace_columns.inputs")
+    back = codec.unpack_ints(data, int(total[0]), "trace_columns.inputs")
     inputs = np.repeat(rows["order"], rows["input_count"]) - back
     if (back < 0).any() or (inputs < 0).any():
         raise InvalidError(
             "trace_columns.inputs: an input must come before the trace that reads it"
         )
-    layouts = [Layout(), *map(Layout.of, columns.layouts)]
-    return Traces(rows, layouts, np.where(back == 0, UNKNOWN, inputs))
+    return np.where(back == 0, UNKNOWN, inputs)
 
 
 def _from_messages(messages: Sequence[events.Trace]) -> Traces:
@@ -143,9 +153,3 @@ def _from_messages(messages: Sequence[events.Trace]) -> Traces:
     if ((inputs < UNKNOWN) | (inputs >= np.repeat(rows["order"], rows["input_count"]))).any():
         raise InvalidError("traces.inputs: an input must come before the trace that reads it")
     return Traces(rows, list(layouts), inputs)
-
-
-def _tensor_order(node: Ints, slot: Ints) -> Ints:
-    key = node * (int(slot.max(initial=0)) + 1) + slot
-    # NumPy sorts 16-bit keys by radix, several times faster.
-    return np.argsort(key.astype(np.uint16) if key.max(initial=0) < 2**16 else key, kind="stable")

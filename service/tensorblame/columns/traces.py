@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorblame.columns.codec import UNKNOWN, Ints, Mask, Rows
 from tensorblame.v1 import events_pb2 as events
@@ -47,8 +48,8 @@ class Layout(NamedTuple):
 class Layouts(dict[Layout, int]):
     """Numbers each layout as it is first looked up. Zero is the unknown one."""
 
-    def __init__(self) -> None:
-        super().__init__({Layout(): 0})
+    def __init__(self, earlier: "Layouts | None" = None) -> None:
+        super().__init__(earlier or {Layout(): 0})
 
     def __missing__(self, layout: Layout) -> int:
         return self.setdefault(layout, len(self))
@@ -106,17 +107,29 @@ class Traces:
 
 def health_from_counts(rows: Rows) -> None:
     """Sets the health of the rows whose non-finite elements were counted."""
-    nan, negative, positive = rows["nan"], rows["negative_inf"], rows["positive_inf"]
-    rows["health"][(nan == 0) & (negative == 0) & (positive == 0)] = events.HEALTH_FINITE
+    nan, negative, positive = (
+        rows[name].copy() for name in ("nan", "negative_inf", "positive_inf")
+    )
+    np.copyto(rows["health"], events.HEALTH_FINITE, where=(nan | negative | positive) == 0)
     rows["health"][(nan > 0) | (negative > 0) | (positive > 0)] = events.HEALTH_NON_FINITE
 
 
 def group_rows(*keys: Ints) -> tuple[Ints, Ints]:
     """A stable order that brings equal keys together, and where each group starts in it."""
-    order = np.lexsort(keys[::-1])
+    order = sort_order(*keys)
     starts = np.zeros(len(order), np.bool_)
     starts[:1] = True
     for key in keys:
         ordered = key[order]
         starts[1:] |= ordered[1:] != ordered[:-1]
     return order, np.flatnonzero(starts)
+
+
+def sort_order(*keys: NDArray[Any]) -> Ints:
+    """The stable order of the first key, then the second, and so on."""
+    joint, room = np.zeros(len(keys[0]), np.uint16), 2**16
+    for key in filter(len, keys):
+        if not (room := room // (extent := int(key.max()) - int(low := key.min()) + 1)):
+            return np.lexsort(keys[::-1])
+        joint = joint * np.uint16(extent % 2**16) + key.astype(np.uint16) - low.astype(np.uint16)
+    return np.argsort(joint, kind="stable")  # NumPy sorts 16 bits by radix, several times faster.
