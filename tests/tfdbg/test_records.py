@@ -58,3 +58,9 @@ def test_a_tail_of_zeros_from_a_crash_is_one_finding():
     assert [str(each).split(": ")[-1] for each in damage] == [
         "a record's length fails its checksum, so 3,000,000 bytes were skipped."
     ]
+
+
+def test_records_of_over_64_kib_among_small_ones():
+    records = [b"small", bytes(65_535), b"between", bytes(65_536), b"x" * 200_000, b""]
+    for about in (1, 70_000, 1 << 20):
+        assert read(b"".join(map(framed, records)), about) == (records, [])

@@ -5,17 +5,18 @@ A record is its length (8 bytes), that length's checksum (4), its data, and the 
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import google_crc32c
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tensorblame.columns.codec import Ints
+from tensorblame.tfdbg.checksums import all_hold, checksum
 
 _HEADER, _FOOTER = 12, 4
+_FRAME = _HEADER + _FOOTER
 # The upper half of a length is zero, and its checksum is not.
 _POSSIBLE_HEADER = re.compile(rb"(?=(?s:....)\0\0\0\0(?!\0\0\0\0))")
 _SEARCH_BYTES = 1 << 16
@@ -40,14 +41,22 @@ class Chunk:
     path: Path
     offset: int
     buffer: bytes
-    records: list[bytes] = field(default_factory=list)
-    # Where each record's data starts in the buffer.
-    starts: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    # Where each record's data starts in the buffer, and how long it is.
+    starts: Ints
+    lengths: Ints
     damage: list[Damage] = field(default_factory=list)
+
+    @cached_property
+    def records(self) -> list[bytes]:
+        ends = (self.starts + self.lengths).tolist()
+        return [
+            self.buffer[start:end] for start, end in zip(self.starts.tolist(), ends, strict=True)
+        ]
 
     def slices(self, starts: Ints, width: int) -> NDArray[np.uint8]:
         """The `width` bytes at each of many places, a row to each."""
-        return sliding_window_view(np.frombuffer(self.buffer, np.uint8), width)[starts]
+        windows = np.ndarray(len(self.buffer) - width + 1, f"V{width}", self.buffer, strides=(1,))
+        return windows[starts].view(np.uint8).reshape(-1, width)
 
     def offset_of(self, index: int) -> int:
         return self.offset + int(self.starts[index]) - _HEADER
@@ -60,8 +69,6 @@ class RecordFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0
-        # Few lengths recur, so each distinct header is verified once.
-        self._lengths: dict[bytes, int] = {}
 
     def read(self, end: int, about: int) -> Chunk | None:
         """About that many bytes of records, none beyond `end`. None if no whole one is left."""
@@ -69,57 +76,64 @@ class RecordFile:
             return None
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            first = _HEADER + (self._length(file.read(_HEADER)) or 0) + _FOOTER
+            first = _FRAME + (_length(file.read(_HEADER)) or 0)
             if first > end - self.offset:
                 return None
             file.seek(self.offset)
             buffer = file.read(min(max(about, first), end - self.offset))
-            chunk = Chunk(self.path, self.offset, buffer)
-            used = self._split(chunk, file, end)
+            chunk, used = self._split_quickly(buffer) or self._split_warily(buffer, file, end)
         self.offset += used
         return chunk if used else None
 
     def unread(self, chunk: Chunk, index: int) -> None:
         """Leaves the latest chunk's records from `index` on to the next `read`."""
-        if index < len(chunk.records):
+        if index < len(chunk.starts):
             self.offset = chunk.offset_of(index)
             chunk.damage[:] = [each for each in chunk.damage if each.offset < self.offset]
 
-    def _split(self, chunk: Chunk, file: BinaryIO, file_end: int) -> int:
-        """Fills the chunk from its buffer, and returns how many bytes that used."""
-        buffer, known, records = chunk.buffer, self._lengths.get, chunk.records
-        starts, position, last_end = [], 0, len(buffer) - _FOOTER
-        while (start := position + _HEADER) <= len(buffer):
-            length = known(buffer[position:start])
-            if length is None and (length := self._length(buffer[position:start])) is None:
-                damage, resume = self._skip_damage(file, chunk.offset + position, file_end)
-                chunk.damage.append(damage)
-                position = resume - chunk.offset
-                continue
-            if (end := start + length) > last_end:
-                break
-            records.append(buffer[start:end])
-            starts.append(start)
-            position = end + _FOOTER
-        chunk.starts = np.array(starts, np.int64)
-        if records:
-            _drop_corrupt(chunk)
-        return position
-
-    def _length(self, header: bytes) -> int | None:
-        if _checksum(header[:8]) != header[8:]:
+    def _split_quickly(self, buffer: bytes) -> tuple[Chunk, int] | None:
+        """The records and the bytes that they use, if all are sound and under 64 KiB."""
+        borders, position, last = [0], 0, len(buffer) - _FRAME
+        while position <= last:  # The one loop in Python that every record goes through.
+            position += buffer[position] + (buffer[position + 1] << 8) + _FRAME
+            borders.append(position)
+        if position > len(buffer):
+            borders.pop()
+        if len(borders) < 2:
             return None
-        if len(self._lengths) > 1 << 16:
-            self._lengths.clear()
-        return self._lengths.setdefault(header, int.from_bytes(header[:8], "little"))
+        edges = np.fromiter(borders, np.int64, len(borders))
+        starts, ends = edges[:-1] + _HEADER, edges[1:] - _FOOTER
+        if not all_hold(buffer, np.concatenate([starts - _FOOTER, ends])):
+            return None
+        return Chunk(self.path, self.offset, buffer, starts, ends - starts), borders[-1]
+
+    def _split_warily(self, buffer: bytes, file: BinaryIO, file_end: int) -> tuple[Chunk, int]:
+        """The same for any buffer, a record at a time."""
+        sound, damage, position = [], [], 0
+        while (start := position + _HEADER) <= len(buffer):
+            if (length := _length(buffer[position:start])) is None:
+                skipped, resume = self._skip_damage(file, self.offset + position, file_end)
+                damage.append(skipped)
+                position = resume - self.offset
+                continue
+            if (end := start + length) + _FOOTER > len(buffer):
+                break
+            if checksum(buffer[start:end]) == buffer[end : end + _FOOTER]:
+                sound.append((start, length))
+            else:
+                reason = "a record fails its checksum, and was skipped"
+                damage.append(Damage(self.path, self.offset + position, reason))
+            position = end + _FOOTER
+        starts, lengths = np.array(sound, np.int64).reshape(-1, 2).T
+        return Chunk(self.path, self.offset, buffer, starts, lengths, damage), position
 
     def _skip_damage(self, file: BinaryIO, broken: int, end: int) -> tuple[Damage, int]:
         """What a broken header costs, and where to resume, which may be beyond the chunk."""
         resume = self._next_header(file, broken + 1, end)
         is_one = False
-        if _HEADER + _FOOTER <= resume - broken <= _LARGEST_CHECKED:
+        if _FRAME <= resume - broken <= _LARGEST_CHECKED:
             file.seek(broken + _HEADER)
-            is_one = _checksum(file.read(resume - broken - _HEADER - _FOOTER)) == file.read(_FOOTER)
+            is_one = checksum(file.read(resume - broken - _FRAME)) == file.read(_FOOTER)
         reason = f"a record's length fails its checksum, so {resume - broken:,} bytes were skipped"
         return Damage(self.path, broken, reason, is_one), resume
 
@@ -128,27 +142,10 @@ class RecordFile:
             file.seek(offset)
             block = file.read(min(_SEARCH_BYTES + _HEADER, end - offset))
             for found in _POSSIBLE_HEADER.finditer(block):
-                if self._length(block[found.start() : found.start() + _HEADER]) is not None:
+                if _length(block[found.start() : found.start() + _HEADER]) is not None:
                     return offset + found.start()
         return end
 
 
-def _drop_corrupt(chunk: Chunk) -> None:
-    count = len(chunk.records)
-    ends = chunk.starts + np.fromiter(map(len, chunk.records), np.int64, count)
-    stored = chunk.slices(ends, _FOOTER).view("<u4").ravel()
-    actual = np.fromiter(map(google_crc32c.value, chunk.records), np.int64, count)
-    sound = np.equal(_masked(actual), stored)
-    if not sound.all():
-        for index in np.flatnonzero(~sound).tolist():
-            chunk.reject(index, "a record fails its checksum, and was skipped")
-        chunk.records[:] = [chunk.records[index] for index in np.flatnonzero(sound)]
-        chunk.starts = chunk.starts[sound]
-
-
-def _masked(crc: int | Ints) -> int | Ints:
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _checksum(data: bytes) -> bytes:
-    return int(_masked(google_crc32c.value(data))).to_bytes(4, "little")
+def _length(header: bytes) -> int | None:
+    return int.from_bytes(header[:8], "little") if checksum(header[:8]) == header[8:] else None

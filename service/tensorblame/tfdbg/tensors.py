@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the 8-bit floats)
 import numpy as np
 from numpy.typing import NDArray
 
@@ -47,6 +46,8 @@ def to_array(tensor: Tensor) -> NDArray[Any] | None:
     if tensor.dtype not in _TYPES:
         return None
     name, field = _TYPES[tensor.dtype]
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  (teaches NumPy these names, and takes most of a second)
     shape = shape_of(tensor)
     count = math.prod(shape)
     try:

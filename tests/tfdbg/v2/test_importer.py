@@ -9,6 +9,7 @@ import pytest
 import tensorblame
 from tensorblame.client.uploader import Uploader
 from tensorblame.tfdbg.v2 import converter
+from tensorblame.tfdbg.v2.file_set import find_file_sets
 from tests.support import dumps, records, stored
 
 
@@ -159,3 +160,13 @@ def test_wrong_folders(content, named, explanation, tmp_path, shared_server, sha
     with pytest.raises(tensorblame.NotFoundError, match=explanation):
         dumps.import_dump(tmp_path / named, shared_server, run)
     assert run not in [each.name for each in shared_client.runs().runs]
+
+
+def test_values_travel_apart_from_traces(made):
+    (file_set,) = find_file_sets(made / "FULL_TENSOR")
+    writer = file_set.writer(made, rank=0)
+    batches = [
+        draft.finish("", writer, 1) for draft, _ in converter.Converter(file_set).new_pieces()
+    ]
+    contents = {(bool(batch.values), bool(batch.trace_columns.count)) for batch in batches}
+    assert contents - {(False, False)} == {(True, False), (False, True)}

@@ -39,8 +39,7 @@ class Converter:
         self.files = {kind: RecordFile(file_set.path(kind)) for kind in KINDS}
         self._stored = json.loads(cursor or b'{"offsets": {}, "findings": []}')
         self._replayed = False
-        self._drafts = [Draft()]
-        self._gaps: list[events.Gap] = []
+        self._clear()
         self._sources = Sources(self._emit)
         self._graphs = Graphs(self._sources, self._emit)
         self._eager = Eager(self._sources, self._graphs, self._emit)
@@ -97,7 +96,7 @@ class Converter:
     def _replay(self, sizes: Mapping[str, int]) -> None:
         offsets = self._stored["offsets"]
         for _ in self._read_to({kind: min(offsets.get(kind, 0), sizes[kind]) for kind in sizes}):
-            self._drafts, self._gaps = [Draft()], []
+            self._clear()
         for kind, offset in offsets.items():
             self.files[kind].offset = offset
         self._replayed = True
@@ -152,18 +151,25 @@ class Converter:
         if isinstance(event, events.Gap):
             self._gaps.append(event)
             return
-        if self._drafts[-1].is_full:
-            self._drafts.append(Draft())
-        self._drafts[-1].add(event)
+        # Values go apart, or a query would unpack them to read the traces beside them.
+        drafts = self._values if isinstance(event, events.Value) else self._drafts
+        if not drafts or drafts[-1].is_full:
+            drafts.append(Draft())
+        drafts[-1].add(event)
 
     def _take(self) -> list[Piece]:
-        *earlier, last = self._drafts
+        *earlier, last = *self._values, *self._drafts
         pieces = [(draft, self._cursor()) for draft in earlier]
         self._stored["offsets"] = {kind: file.offset for kind, file in self.files.items()}
         for each in self._gaps:
             last.add(each)
-        self._drafts, self._gaps = [Draft()], []
+        self._clear()
         return [*pieces, (last, self._cursor())]
+
+    def _clear(self) -> None:
+        self._drafts = [Draft()]
+        self._values: list[Draft] = []
+        self._gaps: list[events.Gap] = []
 
     def _cursor(self) -> bytes:
         return json.dumps(self._stored).encode()

@@ -24,8 +24,10 @@ class Graphs:
         self._sources, self._emit = sources, emit
         self._phases: dict[str, set[Phase]] = defaultdict(set)
         self._inner: dict[str, list[str]] = defaultdict(list)
+        self.ops = 0
         self.devices: dict[int, str] = {}
         self.frames_used: set[str] = set()
+        self._stacks_used: set[int] = set()
         # By node and slot.
         self._applied: set[tuple[int, int]] = set()
         self._results: set[tuple[int, int]] = set()
@@ -65,11 +67,14 @@ class Graphs:
         )
 
     def _add_op(self, op: dump.GraphOp) -> None:
+        self.ops += 1
         stack_id, phase = self._sources.stack(op.stack)
         if op.name.startswith(("gradient_tape/", "gradients/")):
             phase = events.PHASE_BACKWARD
         self._phases[op.graph_id].add(phase)
-        self.frames_used.update(op.stack.frame_ids)
+        if stack_id not in self._stacks_used:
+            self._stacks_used.add(stack_id)
+            self.frames_used.update(op.stack.frame_ids)
         inputs = []
         for tensor in op.inputs:
             name, _, slot = tensor.partition(":")
