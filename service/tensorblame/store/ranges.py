@@ -54,7 +54,7 @@ def by_range(traces: Traces) -> Columns:
         "non_finite": bad,
         **{name: rows[name] for name in MAGNITUDES},
     }
-    kept = {name: column[shown] for name, column in columns.items()}
+    kept = columns if shown.all() else {name: column[shown] for name, column in columns.items()}
     return widened(kept, width(int(kept["last_step"].max())))
 
 
@@ -75,11 +75,13 @@ def project(connection: Connection, writer: Row, columns: Columns, before: int, 
 def of_tensor(connection: Connection, run_id: int, node_id: int, slot: int) -> list[Range]:
     """By step, then writer."""
     column = tables.tensor_ranges.c
-    # Naming the writers lets the key find the tensor.
-    writers = sa.select(tables.writers.c.id).filter_by(run_id=run_id)
+    last_steps = sa.select(tables.writers.c.id, tables.writers.c.last_step).filter_by(run_id=run_id)
+    writers = dict(connection.execute(last_steps).all())
+    # With every writer and start named, the key leads straight to the tensor's rows.
+    starts = {start for last in set(writers.values()) for start in range(0, last + 1, width(last))}
     query = select_fields(Range, tables.tensor_ranges, run_id).filter_by(node_id=node_id, slot=slot)
-    query = query.where(column.writer_id.in_(writers)).order_by("first_step", "writer_id")
-    return records(connection, Range, query)
+    query = query.where(column.writer_id.in_(writers), column.first_step.in_([UNKNOWN, *starts]))
+    return records(connection, Range, query.order_by("first_step", "writer_id"))
 
 
 def _merge_stored(connection: Connection, writer: Row, steps: int) -> None:
@@ -87,15 +89,15 @@ def _merge_stored(connection: Connection, writer: Row, steps: int) -> None:
     # A literal, since PostgreSQL must see one expression in both SELECT and GROUP BY.
     offset = column.first_step % sa.literal_column(str(steps))
     is_inner = sa.and_(offset > 0, *(column[name] == value for name, value in writer.items()))
-    key = [*column["run_id", "writer_id", "node_id", "slot"], column.first_step - offset]
-    merged = sa.select(
-        *key,
-        sa.func.max(column.last_step),
-        sa.func.sum(column.non_finite),
-        sa.func.min(column.min),
-        sa.func.max(column.max),
-        sa.func.max(column.norm),
-    )
-    merged = merged.where(is_inner).group_by(*key)
+    key = {each.name: each for each in table.primary_key} | {
+        "first_step": column.first_step - offset
+    }
+    figures = {
+        "non_finite": sa.func.sum(column.non_finite),
+        **{name: sa.func.min(column[name]) for name in RANGES.least},
+        **{name: sa.func.max(column[name]) for name in RANGES.greatest},
+    }
+    merged = sa.select(*({**key, **figures}[each.name] for each in column))
+    merged = merged.where(is_inner).group_by(*key.values())
     connection.execute(RANGES.merging(connection.dialect.name, merged))
     connection.execute(table.delete().where(is_inner))
