@@ -1,0 +1,14 @@
+"""Removes a run."""
+
+from tensorblame.analysis.run_view import RunView
+from tensorblame.ingest.validate import check_run_name
+from tensorblame.store import whole_runs
+from tensorblame.store.database import Database
+from tensorblame.v1 import lifecycle_pb2 as api
+
+
+def delete(database: Database, name: str) -> api.DeleteRunResponse:
+    check_run_name(name)  # An empty name would mean the newest run.
+    with database.writing() as connection:
+        batches, texts = whole_runs.delete(connection, RunView.named(connection, name).id)
+    return api.DeleteRunResponse(run=name, batches=batches, source_texts=texts)

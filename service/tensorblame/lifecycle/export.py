@@ -1,0 +1,66 @@
+"""Writes a run as a file, a part at a time."""
+
+from collections.abc import Iterable, Iterator
+
+from tensorblame import limits
+from tensorblame.analysis.gaps import describe_gaps
+from tensorblame.analysis.run_view import RunView
+from tensorblame.errors import InvalidError, TensorblameError
+from tensorblame.lifecycle import run_file
+from tensorblame.store import log, whole_runs
+from tensorblame.store.database import Database
+from tensorblame.v1 import lifecycle_pb2 as api
+from tensorblame.v1.export_pb2 import ExportedRun, ExportRecord, LogEntry
+
+
+def export(database: Database, request: api.ExportRunRequest) -> Iterator[api.ExportRunResponse]:
+    if request.format not in api.ExportFormat.values():
+        raise InvalidError("format: is not a known format")
+    with database.reading() as connection:
+        run = RunView.named(connection, request.run)
+        if request.format == api.EXPORT_FORMAT_PARQUET:
+            notes = describe_gaps(run)
+            pieces = _parquet(run, notes)
+        else:  # The gaps travel with the run.
+            notes, pieces = [], run_file.write(_records(run))
+        yield api.ExportRunResponse(run=run.name, notes=notes)
+        for part in _parts(pieces):
+            yield api.ExportRunResponse(data=part)
+
+
+def _records(run: RunView) -> Iterator[ExportRecord]:
+    yield ExportRecord(run=ExportedRun(name=run.name, created_us=run.created_us))
+    for text_digest in whole_runs.text_digests(run.connection, run.id):
+        yield ExportRecord(source_text=log.text(run.connection, text_digest))
+    for entry, digest in whole_runs.entries(run.connection, run.id):
+        yield ExportRecord(
+            entry=LogEntry(
+                writer_id=entry.writer_id,
+                sequence=entry.sequence,
+                received_us=entry.received_us,
+                digest=digest,
+                payload=entry.payload,
+            )
+        )
+
+
+def _parquet(run: RunView, notes: list[str]) -> Iterator[bytes]:
+    try:
+        from tensorblame.lifecycle import parquet
+    except ModuleNotFoundError:
+        raise TensorblameError(
+            "Parquet needs pyarrow. Run `pip install 'tensorblame[parquet]'`, on the server's "
+            "machine if you name a server."
+        ) from None
+    return parquet.write(run, notes)
+
+
+def _parts(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, cut to fit a message."""
+    waiting = bytearray()
+    for piece in pieces:
+        waiting += piece
+        while len(waiting) > limits.MIB:
+            yield bytes(waiting[: limits.MIB])
+            del waiting[: limits.MIB]
+    yield bytes(waiting)

@@ -1,0 +1,38 @@
+"""The RPCs that move and remove runs. Each unpacks a request and makes one call.
+
+Every command waits for a server to start, so each method imports what only it needs.
+"""
+
+from collections.abc import Iterator
+
+import grpc
+
+from tensorblame.store.database import Database
+from tensorblame.v1 import lifecycle_pb2 as api
+from tensorblame.v1 import lifecycle_pb2_grpc
+
+
+class LifecycleService(lifecycle_pb2_grpc.LifecycleServiceServicer):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def ExportRun(
+        self, request: api.ExportRunRequest, context: grpc.ServicerContext
+    ) -> Iterator[api.ExportRunResponse]:
+        from tensorblame.lifecycle.export import export
+
+        return export(self._database, request)
+
+    def RestoreRun(
+        self, requests: Iterator[api.RestoreRunRequest], context: grpc.ServicerContext
+    ) -> api.RestoreRunResponse:
+        from tensorblame.lifecycle.restore import restore
+
+        return restore(self._database, requests)
+
+    def DeleteRun(
+        self, request: api.DeleteRunRequest, context: grpc.ServicerContext
+    ) -> api.DeleteRunResponse:
+        from tensorblame.lifecycle.delete import delete
+
+        return delete(self._database, request.run)
