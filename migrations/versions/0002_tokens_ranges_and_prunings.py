@@ -22,16 +22,16 @@ def upgrade() -> None:
         "tensor_ranges",
         sa.Column("run_id", sa.Integer(), nullable=False),
         sa.Column("writer_id", sa.BigInteger(), nullable=False),
+        sa.Column("first_step", sa.BigInteger(), nullable=False),
         sa.Column("node_id", sa.BigInteger(), nullable=False),
         sa.Column("slot", sa.Integer(), nullable=False),
-        sa.Column("first_step", sa.BigInteger(), nullable=False),
         sa.Column("last_step", sa.BigInteger(), nullable=False),
         sa.Column("non_finite", sa.BigInteger(), nullable=False),
         sa.Column("min", sa.Double(), nullable=True),
         sa.Column("max", sa.Double(), nullable=True),
         sa.Column("norm", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint(
-            "run_id", "writer_id", "node_id", "slot", "first_step", name="pk_tensor_ranges"
+            "run_id", "writer_id", "first_step", "node_id", "slot", name="pk_tensor_ranges"
         ),
         sqlite_with_rowid=False,
     )

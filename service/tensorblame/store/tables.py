@@ -189,10 +189,11 @@ tensor_totals = _projection(
 tensor_ranges = _projection(
     "tensor_ranges",
     _key("writer_id"),
+    # Where the range starts. It goes before the tensor, so that a batch changes few pages.
+    _key("first_step"),
     _key("node_id"),
     _key("slot", Integer),
-    # Where the range starts, and the last step in it that has such a trace.
-    _key("first_step"),
+    # `last_step` is the last in the range that has such a trace.
     *_columns(BigInteger, "last_step", "non_finite"),
     # The least minimum, the greatest maximum and the greatest norm. NULL if none was measured.
     *(Column(name, sa.Double) for name in ("min", "max", "norm")),
