@@ -1,4 +1,6 @@
 import contextlib
+import os
+from typing import Annotated
 
 import typer
 
@@ -31,6 +33,23 @@ def rebuild(db: options.Db = None, server: options.Server = None) -> None:
     with contextlib.closing(schema.open_database(_direct(db, server))) as database:
         replayed = projections.rebuild(database)
     out.print(plain(f"Rebuilt {database} from {plural(replayed, 'batch')}."))
+
+
+@app.command()
+def reader(
+    role: Annotated[str, typer.Argument(help="The PostgreSQL role's name.", show_default=False)],
+    db: options.Db = None,
+    server: options.Server = None,
+) -> None:
+    """Let a role read the SQL views and nothing else. Safe to repeat.
+
+    With TENSORBLAME_READER_PASSWORD set, this makes the role, or changes its password.
+    """
+    from tensorblame.store import schema, views
+
+    with contextlib.closing(schema.open_database(_direct(db, server))) as database:
+        views.add_reader(database, role, os.environ.get("TENSORBLAME_READER_PASSWORD"))
+    out.print(plain(f"The role {role} can read the views of {database}."))
 
 
 def _direct(db: str | None, server: str | None) -> str | None:
