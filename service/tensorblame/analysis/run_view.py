@@ -25,13 +25,12 @@ class RunView:
     @classmethod
     def named(cls, connection: Connection, name: str) -> "RunView":
         """The run of that name, or the newest if the name is empty."""
-        runs = reads.runs(connection)
-        if not runs:
+        # No run has a NUL in its name, and PostgreSQL would refuse to look for one.
+        if "\0" not in name and (run := reads.run(connection, name)):
+            return cls(connection, run)
+        if not (names := [run.name for run in reads.runs(connection)]):
             raise NotFoundError(NO_RUNS)
-        for run in runs:
-            if name in (run.name, ""):
-                return cls(connection, run)
-        hint = nearest(name, [run.name for run in runs], "`tensorblame runs` lists them.")
+        hint = nearest(name, names, "`tensorblame runs` lists them.")
         raise NotFoundError(f"No run is named {name[:300]!r}. {hint}")
 
     @cached_property

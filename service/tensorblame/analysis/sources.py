@@ -12,6 +12,8 @@ from tensorblame.store.database import Connection
 from tensorblame.text import plural
 from tensorblame.v1 import analyzer_pb2 as api
 
+_FIGURES = ("nodes", "tensors", "dumps", "measured_dumps", "non_finite_dumps")
+
 
 def list_sources(
     connection: Connection, request: api.ListSourcesRequest
@@ -33,7 +35,7 @@ def list_sources(
             digest=file.digest or "",
             unreadable_reason=file.unreadable_reason or "",
         )
-        row.MergeFrom(made[file.id])
+        row.MergeFrom(made.get(file.id, api.SourceSummary()))
         return row
 
     rows, token = page(request, sorted(files, key=key), key, render)
@@ -45,7 +47,8 @@ def list_sources(
 
 def _made_by_file(run: RunView, node_pattern: str) -> dict[int | None, api.SourceSummary]:
     name_matches = matcher(node_pattern, "node_pattern")
-    made: dict[int | None, api.SourceSummary] = defaultdict(api.SourceSummary)
+    figures = defaultdict(list)
+    frames: set[reads.Stack] = set()
     for stack_id, all_nodes in run.nodes_by_stack.items():
         if not (nodes := [node for node in all_nodes if name_matches(node.name)]):
             continue
@@ -53,18 +56,21 @@ def _made_by_file(run: RunView, node_pattern: str) -> dict[int | None, api.Sourc
         dumps = sum(tensor.traces for tensor in tensors)
         measured = sum(tensor.measured for tensor in tensors)
         non_finite = sum(tensor.non_finite for tensor in tensors)
-        lines = defaultdict(list)
-        for frame in run.frames(stack_id):
-            lines[frame.file_id].append(frame.line)
-        for file_id, numbers in lines.items():
-            row = made[file_id]
-            row.nodes += len(nodes)
-            row.tensors += len(tensors)
-            row.dumps += dumps
-            row.measured_dumps += measured
-            row.non_finite_dumps += non_finite
-            row.first_line = min(filter(None, (row.first_line, *numbers)), default=0)
-    return made
+        own = (len(nodes), len(tensors), dumps, measured, non_finite)
+        frames.update(stack := list(run.frames(stack_id)))
+        for file_id in {frame.file_id for frame in stack}:
+            figures[file_id].append(own)
+
+    lines = defaultdict(list)
+    for frame in frames:
+        lines[frame.file_id].append(frame.line)
+    return {
+        file_id: api.SourceSummary(
+            first_line=min(filter(None, lines[file_id]), default=0),
+            **dict(zip(_FIGURES, map(sum, zip(*rows, strict=True)), strict=True)),
+        )
+        for file_id, rows in figures.items()
+    }
 
 
 def _why_empty(run: RunView, request: api.ListSourcesRequest, on_path: int) -> str:

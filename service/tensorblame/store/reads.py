@@ -95,7 +95,7 @@ Record = TypeVar("Record", bound=NamedTuple)
 
 
 def records(connection: Connection, kind: type[Record], query: sa.Executable) -> list[Record]:
-    return list(map(kind._make, connection.execute(query)))
+    return list(map(kind._make, connection.execute(query).all()))
 
 
 def select_fields(kind: type[Record], table: sa.Table, run_id: int) -> sa.Select[*tuple[Any, ...]]:
@@ -110,8 +110,17 @@ def total(column: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
 
 def runs(connection: Connection) -> list[Run]:
     """Newest first."""
-    query = sa.select(*tables.runs.c[*Run._fields]).order_by(tables.runs.c.id.desc())
-    return records(connection, Run, query)
+    return records(connection, Run, _newest_runs())
+
+
+def run(connection: Connection, name: str) -> Run | None:
+    """The run of that name, or the newest if the name is empty."""
+    query = _newest_runs().filter_by(name=name) if name else _newest_runs().limit(1)
+    return next(iter(records(connection, Run, query)), None)
+
+
+def _newest_runs() -> sa.Select[*tuple[Any, ...]]:
+    return sa.select(*tables.runs.c[*Run._fields]).order_by(tables.runs.c.id.desc())
 
 
 def writers(connection: Connection, run_id: int) -> list[Writer]:
@@ -155,7 +164,7 @@ def stacks(connection: Connection, run_id: int) -> dict[int, Stack]:
         .outerjoin(tables.file_indexes, same_file)
         .where(stack.run_id == run_id)
     )
-    return {stack_id: Stack(*rest) for stack_id, *rest in connection.execute(query)}
+    return {row[0]: Stack._make(row[1:]) for row in connection.execute(query).all()}
 
 
 def nodes(connection: Connection, run_id: int) -> list[Node]:
@@ -165,7 +174,8 @@ def nodes(connection: Connection, run_id: int) -> list[Node]:
 def node_details(connection: Connection, run_id: int) -> dict[int, events.Node]:
     """By id, the fields of each node that have no column: its edges and attributes."""
     query = sa.select(*tables.nodes.c["id", "details"]).filter_by(run_id=run_id)
-    return {node_id: events.Node.FromString(data) for node_id, data in connection.execute(query)}
+    rows = connection.execute(query).all()
+    return {node_id: events.Node.FromString(data) for node_id, data in rows}
 
 
 def graph_names(connection: Connection, run_id: int) -> dict[int, str]:
