@@ -12,8 +12,6 @@ from tensorblame.store.database import Connection
 from tensorblame.text import plural
 from tensorblame.v1 import analyzer_pb2 as api
 
-_FIGURES = ("nodes", "tensors", "dumps", "measured_dumps", "non_finite_dumps")
-
 
 def list_sources(
     connection: Connection, request: api.ListSourcesRequest
@@ -47,7 +45,7 @@ def list_sources(
 
 def _made_by_file(run: RunView, node_pattern: str) -> dict[int | None, api.SourceSummary]:
     name_matches = matcher(node_pattern, "node_pattern")
-    figures = defaultdict(list)
+    figures: dict[int | None, list[tuple[int, ...]]] = defaultdict(list)
     frames: set[reads.Stack] = set()
     for stack_id, all_nodes in run.nodes_by_stack.items():
         if not (nodes := [node for node in all_nodes if name_matches(node.name)]):
@@ -64,13 +62,19 @@ def _made_by_file(run: RunView, node_pattern: str) -> dict[int | None, api.Sourc
     lines = defaultdict(list)
     for frame in frames:
         lines[frame.file_id].append(frame.line)
-    return {
-        file_id: api.SourceSummary(
-            first_line=min(filter(None, lines[file_id]), default=0),
-            **dict(zip(_FIGURES, map(sum, zip(*rows, strict=True)), strict=True)),
-        )
-        for file_id, rows in figures.items()
-    }
+    return {file_id: _summed(rows, lines[file_id]) for file_id, rows in figures.items()}
+
+
+def _summed(figures: list[tuple[int, ...]], lines: list[int]) -> api.SourceSummary:
+    nodes, tensors, dumps, measured, non_finite = map(sum, zip(*figures, strict=True))
+    return api.SourceSummary(
+        nodes=nodes,
+        tensors=tensors,
+        dumps=dumps,
+        measured_dumps=measured,
+        non_finite_dumps=non_finite,
+        first_line=min(filter(None, lines), default=0),
+    )
 
 
 def _why_empty(run: RunView, request: api.ListSourcesRequest, on_path: int) -> str:
