@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-import uuid
+import tempfile
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -10,7 +11,63 @@ import sqlalchemy as sa
 import tensorblame
 from tensorblame.server.app import Server
 from tensorblame.store.schema import open_database
-from tests.support.postgres import Postgres
+from tests.support.postgres import Postgres, own_schema
+
+ENGINES = ["sqlite", "postgres"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--db",
+        metavar="URL",
+        type=sa.make_url,
+        help="Test on this database: in schemas of the tests' own, or in files beside its file.",
+    )
+    parser.addoption("--faults", type=int, help="The fault test's length. Default: each kind once.")
+    parser.addoption("--fault-seed", type=int, default=0, help="Chooses its faults and events.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "both_engines: gives a module a shared_server on each one")
+
+
+def pytest_generate_tests(metafunc):
+    is_marked = metafunc.definition.get_closest_marker("both_engines")
+    if is_marked and "shared_url" in metafunc.fixturenames:
+        metafunc.parametrize("shared_url", _engines(metafunc.config), indirect=True, scope="module")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With `--db`, leaves out the other engine's half of each test."""
+
+    def is_wanted(item):
+        engine = getattr(item, "callspec", None) and item.callspec.params.get("db_url")
+        return not engine or engine in _engines(config)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def _engines(config):
+    if given := config.getoption("db"):
+        return ["sqlite" if given.get_backend_name() == "sqlite" else "postgres"]
+    return ENGINES
+
+
+@contextlib.contextmanager
+def _empty_database(request, engine, folder):
+    given = request.config.getoption("db") if engine in _engines(request.config) else None
+    if given and engine == "sqlite":
+        with tempfile.TemporaryDirectory(dir=Path(given.database).absolute().parent) as beside:
+            yield f"sqlite:///{beside}/runs.db"
+    elif engine == "sqlite":
+        yield f"sqlite:///{folder}/runs.db"
+    elif given:
+        with own_schema(given.render_as_string(hide_password=False)) as url:
+            yield url
+    else:
+        with own_schema(request.getfixturevalue("postgres").url("postgres"), drop=False) as url:
+            yield url
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -30,22 +87,18 @@ def postgres():
 
 
 @pytest.fixture
-def sqlite_url(tmp_path):
-    return f"sqlite:///{tmp_path}/runs.db"
+def sqlite_url(request, tmp_path):
+    with _empty_database(request, "sqlite", tmp_path) as url:
+        yield url
 
 
 @pytest.fixture
-def postgres_url(postgres):
-    """A schema to each test, which is far quicker to make and to delete than a database."""
-    name = f"test_{uuid.uuid4().hex}"
-    engine = sa.create_engine(postgres.url("postgres"), isolation_level="AUTOCOMMIT")
-    with engine.connect() as connection:
-        connection.exec_driver_sql(f"CREATE SCHEMA {name}")
-    engine.dispose()
-    return f"{postgres.url('postgres')}?options=-csearch_path%3D{name}"
+def postgres_url(request, tmp_path):
+    with _empty_database(request, "postgres", tmp_path) as url:
+        yield url
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=ENGINES)
 def db_url(request):
     """An empty database on each engine."""
     return request.getfixturevalue(f"{request.param}_url")
@@ -71,17 +124,24 @@ def client(server):
         yield connected
 
 
-@pytest.fixture(scope="session")
-def shared_server(tmp_path_factory):
-    """One server on SQLite, for tests that are slow to record and name runs of their own."""
-    database = open_database(f"sqlite:///{tmp_path_factory.mktemp('shared')}/runs.db")
-    running = Server(database, "127.0.0.1:0")
-    yield running.address
-    running.stop()
-    database.close()
+@pytest.fixture(scope="module")
+def shared_url(request, tmp_path_factory):
+    """On SQLite, or on the database of `--db`, unless the module is marked `both_engines`."""
+    engine = getattr(request, "param", _engines(request.config)[0])
+    with _empty_database(request, engine, tmp_path_factory.mktemp("shared")) as url:
+        yield url
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
+def shared_server(shared_url):
+    """One server to a module, for tests that are slow to record and name runs of their own."""
+    with contextlib.closing(open_database(shared_url)) as database:
+        running = Server(database, "127.0.0.1:0")
+        yield running.address
+        running.stop()
+
+
+@pytest.fixture(scope="module")
 def shared_client(shared_server):
     with tensorblame.connect(shared_server) as connected:
         yield connected

@@ -5,6 +5,8 @@ import pytest
 import tensorblame
 from tests.support.processes import command, write_script
 
+pytestmark = pytest.mark.both_engines
+
 SCRIPT = """
 import torch
 torch.manual_seed(0)

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support import dumps
 
+pytestmark = pytest.mark.both_engines
+
 
 @pytest.fixture(scope="module")
 def imported(tmp_path_factory, shared_server):

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.small_runs import record_times, send
 
+pytestmark = pytest.mark.both_engines
+
 
 @pytest.fixture(scope="module")
 def run(shared_server):

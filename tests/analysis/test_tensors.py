@@ -9,6 +9,8 @@ from tensorblame import InvalidError, NotFoundError, TensorblameError, limits
 from tensorblame.v1 import events_pb2 as events
 from tests.support.small_runs import WEIGHTS, node, record_training, send, trace
 
+pytestmark = pytest.mark.both_engines
+
 
 @pytest.fixture(scope="module")
 def ask(shared_server, shared_client):

@@ -1,11 +1,20 @@
-"""A throwaway PostgreSQL server."""
+"""A throwaway PostgreSQL server, and a throwaway schema on any."""
 
+import contextlib
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
+
+import sqlalchemy as sa
+
+from tensorblame.store.database import Database
+
+# PostgreSQL refuses to run as root.
+_USER = "postgres" if os.geteuid() == 0 else None
 
 
 def free_port():
@@ -21,26 +30,69 @@ def program(name):
     return str(found[-1])
 
 
+@contextlib.contextmanager
+def own_folder():
+    """One that the server's user can enter, as pytest's are not."""
+    with tempfile.TemporaryDirectory(prefix="tensorblame-postgres-") as folder:
+        if _USER:
+            shutil.chown(folder, _USER)
+        yield Path(folder)
+
+
 class Postgres:
+    """`disk` is a folder for its data. The log stays off that disk."""
+
+    def __init__(self, settings="-c fsync=off", disk=None):
+        self._settings, self._disk = settings, disk
+        self.port = free_port()
+
     def __enter__(self):
-        self._folder = Path(tempfile.mkdtemp(prefix="tensorblame-postgres-"))
-        self._port = free_port()
-        # PostgreSQL refuses to run as root.
-        self._user = "postgres" if os.geteuid() == 0 else None
-        if self._user:
-            shutil.chown(self._folder, self._user)
-        self._run("initdb", "-U", "test", "--auth=trust", "-E", "UTF8", "--no-locale", "--no-sync")
-        settings = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -c fsync=off"
-        self._run("pg_ctl", "start", "--wait", "--log", self._folder / "log", "-o", settings)
+        with contextlib.ExitStack() as cleanup:
+            self._folder = cleanup.enter_context(own_folder())
+            self._data = (self._disk or self._folder) / "data"
+            self.log = self._folder / "log"
+            plain = ["--auth=trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+            # With small segments, the write-ahead log too soon needs room that a full disk lacks.
+            self._run("initdb", "-U", "test", "--wal-segsize=1", *plain)
+            self.start()
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *exception):
-        self._run("pg_ctl", "stop", "--mode=immediate")
-        shutil.rmtree(self._folder)
+        with self._cleanup:
+            self.stop("immediate")
+
+    def start(self):
+        settings = f"-h 127.0.0.1 -p {self.port} -k {self._folder} {self._settings}"
+        self._run("pg_ctl", "start", "--wait", "--log", self.log, "-o", settings)
+
+    def stop(self, mode):
+        """Does nothing to a server that has stopped by itself."""
+        self._run("pg_ctl", "stop", f"--mode={mode}", check=False)
 
     def url(self, database):
-        return f"postgresql+psycopg://test@127.0.0.1:{self._port}/{database}"
+        return f"postgresql+psycopg://test@127.0.0.1:{self.port}/{database}"
 
-    def _run(self, name, *arguments):
-        words = [program(name), "-D", self._folder / "data", *arguments]
-        subprocess.run(words, user=self._user, cwd="/", check=True, stdout=subprocess.DEVNULL)
+    def _run(self, name, *arguments, check=True):
+        words = [program(name), "-D", self._data, *arguments]
+        subprocess.run(words, user=_USER, cwd="/", check=check, stdout=subprocess.DEVNULL)
+
+
+@contextlib.contextmanager
+def own_schema(url, drop=True):
+    """The URL of a new schema, which sees no other. It is far quicker to make than a database."""
+    name = f"test_{uuid.uuid4().hex}"
+    parts = sa.make_url(url)
+    options = f"{parts.query.get('options', '')} -csearch_path={name}".strip()
+    inside = parts.update_query_dict({"options": options}).render_as_string(hide_password=False)
+    _execute(url, f"CREATE SCHEMA {name}")
+    try:
+        yield inside
+    finally:
+        if drop:
+            _execute(url, f"DROP SCHEMA {name} CASCADE")
+
+
+def _execute(url, statement):
+    with contextlib.closing(Database(url)) as database, database.writing() as connection:
+        connection.exec_driver_sql(statement)

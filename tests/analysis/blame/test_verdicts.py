@@ -14,6 +14,8 @@ from tests.support import cases
 from tests.support.processes import command, query, torchrun, write_script
 from tests.support.torch_models import this_line
 
+pytestmark = pytest.mark.both_engines
+
 LOG_LINE = this_line() + 4
 
 
