@@ -9,8 +9,13 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 import tensorblame
-from tensorblame.store import schema, tables
+from tensorblame.ingest.append import append
+from tensorblame.store import projections, schema, tables
 from tensorblame.store.database import Database
+from tests.released.test_formats import check_sample
+from tests.support import samples, stored
+from tests.support.batches import batch
+from tests.support.processes import command
 
 SHARED = {"runs", "source_texts", "tokens"}
 
@@ -27,14 +32,73 @@ def test_the_migrations_give_the_tables(database):
         assert compare_metadata(context, tables.metadata) == []
 
 
-def test_every_key_of_a_per_run_table_leads_with_the_run(database):
+def unfit_for_citus(database):
+    """The tables, as the migrations made them, that could not be spread by run."""
+    made = sa.MetaData()
     with database.reading() as connection:
-        inspector = sa.inspect(connection)
-        for name in tables.metadata.tables.keys() - SHARED:
-            keys = [inspector.get_pk_constraint(name)["constrained_columns"]]
-            others = inspector.get_unique_constraints(name) + inspector.get_indexes(name)
-            keys += [each["column_names"] for each in others]
-            assert {key[0] for key in keys} == {"run_id"}, name
+        made.reflect(connection)
+    unfit = set()
+    for name, table in made.tables.items():
+        references = [key.elements[0] for key in table.foreign_key_constraints]
+        if name in {*SHARED, schema.VERSION_TABLE}:
+            is_fit = "run_id" not in table.c and all(
+                each.column.table.name in SHARED for each in references
+            )
+        else:
+            keys = [*table.constraints, *table.indexes]
+            leads = [key.columns.keys()[:1] for key in keys if type(key) is not sa.CheckConstraint]
+            is_fit = (
+                all(lead == ["run_id"] for lead in leads)
+                # Tables share a node only if their runs' ids are of one type.
+                and str(table.c.run_id.type) == "INTEGER"
+                and all(
+                    each.column.name == "run_id" or each.references(made.tables["runs"])
+                    for each in references
+                )
+            )
+        if not is_fit:
+            unfit.add(name)
+    return unfit
+
+
+def test_every_key_of_a_per_run_table_leads_with_the_run(database):
+    assert unfit_for_citus(database) == set()
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "CREATE TABLE new (run_id INTEGER, id INTEGER PRIMARY KEY)",
+        "CREATE TABLE new (run_id INTEGER, id INTEGER)",
+        "CREATE TABLE new (run_id BIGINT PRIMARY KEY)",
+        "CREATE TABLE new (run_id INTEGER PRIMARY KEY, id INTEGER, UNIQUE (id, run_id))",
+        "CREATE TABLE new (run_id INTEGER PRIMARY KEY, id INTEGER); CREATE INDEX i ON new (id)",
+        "CREATE TABLE new (run_id INTEGER PRIMARY KEY, parent INTEGER REFERENCES runs (id))",
+        "CREATE TABLE new (run_id INTEGER PRIMARY KEY REFERENCES nodes (id))",
+    ],
+)
+def test_the_check_of_keys_finds_a_wrong_one(statements, sqlite_url):
+    with contextlib.closing(schema.open_database(sqlite_url)) as database:
+        with database.writing() as connection:
+            for statement in statements.split(";"):
+                connection.exec_driver_sql(statement)
+        assert unfit_for_citus(database) == {"new"}
+
+
+def test_postgres_with_the_first_schema_waits_for_db_upgrade(postgres_url, tmp_path):
+    samples.load("0001", postgres_url, tmp_path)
+    with pytest.raises(tensorblame.TensorblameError, match=r"schema 0001.*tensorblame db upgrade"):
+        schema.open_database(postgres_url)
+    assert (
+        f"is now at schema {schema.VERSION}"
+        in command("db", "upgrade", "--db", postgres_url).stdout
+    )
+    check_sample(postgres_url)
+    with contextlib.closing(schema.open_database(postgres_url)) as database:
+        upgraded = stored.rows(database)
+        projections.rebuild(database)
+        assert stored.rows(database) == upgraded
+        assert append(database, batch(run="after the upgrade"))
 
 
 @pytest.mark.parametrize("use", [schema.open_database, lambda url: schema.upgrade(Database(url))])

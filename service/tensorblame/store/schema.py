@@ -5,7 +5,6 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from tensorblame.errors import TensorblameError
-from tensorblame.store import projections, reads
 from tensorblame.store.database import Connection, Database
 from tensorblame.store.tables import metadata
 
@@ -39,18 +38,27 @@ def open_database(url: str | None = None) -> Database:
 
 
 def upgrade(database: Database) -> str | None:
-    """Applies the missing migrations, once however many processes try. Returns the old version."""
+    """Applies the missing migrations, once however many processes try. Returns the old version.
+
+    On Citus it also distributes the tables that are not yet. It does all of this or none.
+    """
     from alembic import command, config
+
+    from tensorblame.store import citus, projections, reads
 
     with database.writing() as connection:
         if not database.is_sqlite:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        if is_citus := citus.is_installed(connection):
+            citus.allow_schema_changes(connection)
         found = _version(connection, database)
         if not found:
             _refuse_foreign_tables(connection, database)
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         command.upgrade(settings, VERSION)
+        if is_citus:
+            citus.distribute(connection)
         if found and found < _PROJECTIONS_SINCE:
             for run in reads.runs(connection):
                 projections.replay(connection, run.id)
