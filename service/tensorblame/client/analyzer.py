@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tensorblame.client.base import file_query
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.inspection import InspectingClient
+from tensorblame.client.lifecycle import LifecycleClient
 from tensorblame.v1 import analyzer_pb2 as api
 from tensorblame.v1 import blame_pb2
 
@@ -25,7 +26,7 @@ def connect(
     return Client(Endpoint(db, server, token, ca_file))
 
 
-class Client(InspectingClient):
+class Client(InspectingClient, LifecycleClient):
     """Made by `connect`. An empty `run` means the newest; analyzer.proto explains the rest."""
 
     def runs(self) -> api.ListRunsResponse:
