@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tensorblame import limits
 from tensorblame.errors import InvalidError
+from tensorblame.text import encodable
 from tensorblame.tfdbg.v1 import debugger_pb2 as debugger
 
 Parsed = TypeVar("Parsed", bound=Message)
@@ -68,4 +69,5 @@ def _fields(text: str | bytes, **defaults: int | str) -> list[Any]:
     for (name, default), value in zip(defaults.items(), values, strict=True):
         if type(value) is not type(default):
             raise InvalidError(f"an event's {name} is not of type {type(default).__name__}")
-    return values
+    # JSON can spell a lone surrogate, which no message can hold.
+    return [encodable(value) if isinstance(value, str) else value for value in values]

@@ -32,7 +32,7 @@ def read_watch(debug_op: str, output: Tensor, row: np.void) -> tuple[Layout, NDA
         if debug_op == "DebugNumericSummary" and len(array) >= len(_SUMMARY):
             return _read_summary(array.tolist(), row), None
         if debug_op == "DebugNanCount" and len(array):
-            row["nan"] = _count(array[0])
+            row["nan"] = _count(array.item(0))
     return Layout(), None
 
 
