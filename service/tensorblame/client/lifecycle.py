@@ -1,9 +1,10 @@
-"""The client's methods that move and remove runs. Files are read and written on this side."""
+"""The client's methods that move, remove and shrink runs. Files stay on this side."""
 
 import contextlib
 import os
 import secrets
 from collections.abc import Iterator
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -59,6 +60,15 @@ class LifecycleClient(BaseClient):
     def delete(self, run: str) -> api.DeleteRunResponse:
         """Removes a run for good, with the source texts that only it used."""
         return self._call(self._lifecycle.DeleteRun, api.DeleteRunRequest(run=encodable(run)))
+
+    def prune(
+        self, *, older_than: timedelta | None = None, max_bytes: int | None = None, run: str = ""
+    ) -> api.PruneResponse:
+        """Replaces old traces by summaries, for good. Here an empty `run` means all runs."""
+        request = api.PruneRequest(run=encodable(run), max_bytes=max_bytes)
+        if older_than is not None:
+            request.older_than_us = older_than // timedelta(microseconds=1)
+        return self._call(self._lifecycle.Prune, request)
 
     @cached_property
     def _lifecycle(self) -> LifecycleServiceStub:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from tensorblame import limits
-from tensorblame.analysis.gaps import describe_gaps
+from tensorblame.analysis.gaps import describe_gaps, describe_pruning
 from tensorblame.analysis.run_view import RunView
 from tensorblame.errors import InvalidError, TensorblameError
 from tensorblame.lifecycle import run_file
@@ -19,9 +19,9 @@ def export(database: Database, request: api.ExportRunRequest) -> Iterator[api.Ex
     with database.reading() as connection:
         run = RunView.named(connection, request.run)
         if request.format == api.EXPORT_FORMAT_PARQUET:
-            notes = describe_gaps(run)
+            notes = describe_pruning(run) + describe_gaps(run)
             pieces = _parquet(run, notes)
-        else:  # The gaps travel with the run.
+        else:  # Gaps and summaries travel with the run.
             notes, pieces = [], run_file.write(_records(run))
         yield api.ExportRunResponse(run=run.name, notes=notes)
         for part in _parts(pieces):

@@ -1,4 +1,4 @@
-"""The RPCs that move and remove runs. Each unpacks a request and makes one call.
+"""The RPCs that move, remove and shrink runs. Each unpacks a request and makes one call.
 
 Every command waits for a server to start, so each method imports what only it needs.
 """
@@ -36,3 +36,14 @@ class LifecycleService(lifecycle_pb2_grpc.LifecycleServiceServicer):
         from tensorblame.lifecycle.delete import delete
 
         return delete(self._database, request.run)
+
+    def Prune(self, request: api.PruneRequest, context: grpc.ServicerContext) -> api.PruneResponse:
+        from tensorblame.lifecycle.prune import prune
+
+        pruned = prune(
+            self._database,
+            older_than_us=request.older_than_us if request.HasField("older_than_us") else None,
+            max_bytes=request.max_bytes if request.HasField("max_bytes") else None,
+            run=request.run,
+        )
+        return api.PruneResponse(**vars(pruned))

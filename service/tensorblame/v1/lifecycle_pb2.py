@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorblame/v1/lifecycle.proto\x12\x0etensorblame.v1\"M\n\x10\x45xportRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12,\n\x06\x66ormat\x18\x02 \x01(\x0e\x32\x1c.tensorblame.v1.ExportFormat\"=\n\x11\x45xportRunResponse\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05notes\x18\x02 \x03(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\".\n\x11RestoreRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"E\n\x12RestoreRunResponse\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x11\n\tduplicate\x18\x02 \x01(\x08\x12\x0f\n\x07\x62\x61tches\x18\x03 \x01(\x03\"\x1f\n\x10\x44\x65leteRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"G\n\x11\x44\x65leteRunResponse\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61tches\x18\x02 \x01(\x03\x12\x14\n\x0csource_texts\x18\x03 \x01(\x03*H\n\x0c\x45xportFormat\x12\x1d\n\x19\x45XPORT_FORMAT_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45XPORT_FORMAT_PARQUET\x10\x01\x32\x8f\x02\n\x10LifecycleService\x12R\n\tExportRun\x12 .tensorblame.v1.ExportRunRequest\x1a!.tensorblame.v1.ExportRunResponse0\x01\x12U\n\nRestoreRun\x12!.tensorblame.v1.RestoreRunRequest\x1a\".tensorblame.v1.RestoreRunResponse(\x01\x12P\n\tDeleteRun\x12 .tensorblame.v1.DeleteRunRequest\x1a!.tensorblame.v1.DeleteRunResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorblame/v1/lifecycle.proto\x12\x0etensorblame.v1\"M\n\x10\x45xportRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12,\n\x06\x66ormat\x18\x02 \x01(\x0e\x32\x1c.tensorblame.v1.ExportFormat\"=\n\x11\x45xportRunResponse\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05notes\x18\x02 \x03(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\".\n\x11RestoreRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"E\n\x12RestoreRunResponse\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x11\n\tduplicate\x18\x02 \x01(\x08\x12\x0f\n\x07\x62\x61tches\x18\x03 \x01(\x03\"\x1f\n\x10\x44\x65leteRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"G\n\x11\x44\x65leteRunResponse\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61tches\x18\x02 \x01(\x03\x12\x14\n\x0csource_texts\x18\x03 \x01(\x03\"o\n\x0cPruneRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x1a\n\rolder_than_us\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\tmax_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x42\x10\n\x0e_older_than_usB\x0c\n\n_max_bytes\"X\n\rPruneResponse\x12\x0f\n\x07\x62\x61tches\x18\x01 \x01(\x03\x12\x0e\n\x06traces\x18\x02 \x01(\x03\x12\x13\n\x0b\x66reed_bytes\x18\x03 \x01(\x03\x12\x11\n\tlog_bytes\x18\x04 \x01(\x03*H\n\x0c\x45xportFormat\x12\x1d\n\x19\x45XPORT_FORMAT_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45XPORT_FORMAT_PARQUET\x10\x01\x32\xd5\x02\n\x10LifecycleService\x12R\n\tExportRun\x12 .tensorblame.v1.ExportRunRequest\x1a!.tensorblame.v1.ExportRunResponse0\x01\x12U\n\nRestoreRun\x12!.tensorblame.v1.RestoreRunRequest\x1a\".tensorblame.v1.RestoreRunResponse(\x01\x12P\n\tDeleteRun\x12 .tensorblame.v1.DeleteRunRequest\x1a!.tensorblame.v1.DeleteRunResponse\x12\x44\n\x05Prune\x12\x1c.tensorblame.v1.PruneRequest\x1a\x1d.tensorblame.v1.PruneResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorblame.v1.lifecycle_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EXPORTFORMAT']._serialized_start=417
-  _globals['_EXPORTFORMAT']._serialized_end=489
+  _globals['_EXPORTFORMAT']._serialized_start=620
+  _globals['_EXPORTFORMAT']._serialized_end=692
   _globals['_EXPORTRUNREQUEST']._serialized_start=50
   _globals['_EXPORTRUNREQUEST']._serialized_end=127
   _globals['_EXPORTRUNRESPONSE']._serialized_start=129
@@ -45,6 +45,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELETERUNREQUEST']._serialized_end=342
   _globals['_DELETERUNRESPONSE']._serialized_start=344
   _globals['_DELETERUNRESPONSE']._serialized_end=415
-  _globals['_LIFECYCLESERVICE']._serialized_start=492
-  _globals['_LIFECYCLESERVICE']._serialized_end=763
+  _globals['_PRUNEREQUEST']._serialized_start=417
+  _globals['_PRUNEREQUEST']._serialized_end=528
+  _globals['_PRUNERESPONSE']._serialized_start=530
+  _globals['_PRUNERESPONSE']._serialized_end=618
+  _globals['_LIFECYCLESERVICE']._serialized_start=695
+  _globals['_LIFECYCLESERVICE']._serialized_end=1036
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,11 @@ class LifecycleServiceStub(object):
                 request_serializer=tensorblame_dot_v1_dot_lifecycle__pb2.DeleteRunRequest.SerializeToString,
                 response_deserializer=tensorblame_dot_v1_dot_lifecycle__pb2.DeleteRunResponse.FromString,
                 _registered_method=True)
+        self.Prune = channel.unary_unary(
+                '/tensorblame.v1.LifecycleService/Prune',
+                request_serializer=tensorblame_dot_v1_dot_lifecycle__pb2.PruneRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_lifecycle__pb2.PruneResponse.FromString,
+                _registered_method=True)
 
 
 class LifecycleServiceServicer(object):
@@ -80,6 +85,13 @@ class LifecycleServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prune(self, request, context):
+        """Replaces the traces of old batches by summaries. Totals and `Why` give the same answers after.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LifecycleServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -97,6 +109,11 @@ def add_LifecycleServiceServicer_to_server(servicer, server):
                     servicer.DeleteRun,
                     request_deserializer=tensorblame_dot_v1_dot_lifecycle__pb2.DeleteRunRequest.FromString,
                     response_serializer=tensorblame_dot_v1_dot_lifecycle__pb2.DeleteRunResponse.SerializeToString,
+            ),
+            'Prune': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prune,
+                    request_deserializer=tensorblame_dot_v1_dot_lifecycle__pb2.PruneRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_lifecycle__pb2.PruneResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -180,6 +197,33 @@ class LifecycleService(object):
             '/tensorblame.v1.LifecycleService/DeleteRun',
             tensorblame_dot_v1_dot_lifecycle__pb2.DeleteRunRequest.SerializeToString,
             tensorblame_dot_v1_dot_lifecycle__pb2.DeleteRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prune(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.LifecycleService/Prune',
+            tensorblame_dot_v1_dot_lifecycle__pb2.PruneRequest.SerializeToString,
+            tensorblame_dot_v1_dot_lifecycle__pb2.PruneResponse.FromString,
             options,
             channel_credentials,
             insecure,
