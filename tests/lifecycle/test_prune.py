@@ -182,5 +182,8 @@ def test_no_bound_or_no_such_run_is_an_error(database):
     record(database, range(1))
     with pytest.raises(tensorblame.InvalidError, match="an age, a size"):
         prune(database)
+    with pytest.raises(tensorblame.InvalidError, match="negative"):
+        prune(database, older_than_us=-1)
+    assert prune(database, older_than_us=2**63 - 1).batches == 0
     with pytest.raises(tensorblame.NotFoundError, match="No run is named 'nur'"):
         prune(database, max_bytes=0, run="nur")

@@ -88,3 +88,11 @@ def test_watch_streams_until_the_run_finishes(database, server, client):
         "step 2  rank 3  damage  NaN or infinity reached the weights"
         in command("watch", "--server", server).stdout
     )
+
+
+def test_steps_that_arrive_after_a_later_one_are_judged_too(database, client):
+    """As in a dump, whose eager traces are all read before those of its graphs."""
+    send(database, range(100, 101))
+    for step in STEPS:
+        send(database, range(step, step + 1), gradient=lambda step: 1e6 if step == 20 else 1)
+    assert raised(client) == [(api.ALERT_KIND_EXPLODING_GRADIENTS, 20)]

@@ -35,6 +35,8 @@ def prune(
     """Of one run, or of all. Safe beside writers, queries and other servers that prune."""
     if older_than_us is None and max_bytes is None:
         raise InvalidError("Say how much to prune: give an age, a size, or both.")
+    if min(older_than_us or 0, max_bytes or 0) < 0:
+        raise InvalidError("An age or a size must not be negative.")
     with database.reading() as connection:
         only = RunView.named(connection, run).id if run else None
         runs = [each for each in reads.runs(connection) if only in (None, each.id)]

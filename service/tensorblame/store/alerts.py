@@ -43,9 +43,11 @@ def project(
     if before and not before.finished and entry.received_us - before.last_seen_us > SILENCE_US:
         found.append(silence(entry.writer_id, before.last_step, before.last_seen_us))
 
-    ends = [*steps[:1], *steps[-1:], *([before.last_step] if before else [])]
-    if ends and (steps or finished):
-        first, last = min(ends), max(ends)
+    # Each batch leaves its last step to the next, which may come back to an earlier one.
+    newest = before.last_step if before else steps.start
+    if steps or finished:
+        first, last = (min(steps.start - 1, newest), steps[-1]) if steps else (newest, newest)
+        last = max(last, newest) if finished else last
         wanted = range(first - _BASELINE_STEPS - 1, last + 1)
         history = health.steps(connection, entry.run_id, entry.writer_id, wanted)
         for kind, rule in _RULES.items():
@@ -78,11 +80,13 @@ def first_damage(connection: Connection, run_id: int) -> dict[int, int]:
 
 
 def _onsets(rule: Rule, history: Sequence[StepHealth], steps: range) -> list[tuple[int, str]]:
-    details = [rule(history[max(at - _BASELINE_STEPS, 0) : at + 1]) for at in range(len(history))]
+    def judge(at: int) -> str | None:
+        return rule(history[max(at - _BASELINE_STEPS, 0) : at + 1]) if at >= 0 else None
+
     return [
         (step.step, detail)
-        for step, detail, earlier in zip(history, details, [None, *details], strict=False)
-        if detail and not earlier and step.step in steps
+        for at, step in enumerate(history)
+        if step.step in steps and (detail := judge(at)) and not judge(at - 1)
     ]
 
 
@@ -96,9 +100,10 @@ def _damage(steps: Sequence[StepHealth]) -> str | None:
 
 
 def _exploding(steps: Sequence[StepHealth]) -> str | None:
-    norm = steps[-1].gradient_norm
+    if not (norm := steps[-1].gradient_norm):
+        return None
     earlier = [each for step in steps[:-1] if (each := step.gradient_norm)]
-    if norm and len(earlier) >= _LEAST_BASELINE_STEPS:
+    if len(earlier) >= _LEAST_BASELINE_STEPS:
         usual = statistics.median(earlier)
         if norm > _EXPLOSION * usual:
             return (
@@ -115,8 +120,12 @@ def _vanishing(steps: Sequence[StepHealth]) -> str | None:
 
 
 def _stalled(steps: Sequence[StepHealth]) -> str | None:
-    norms = {step.weight_norm for step in steps[-_STALLED_STEPS:]}
-    if len(steps) >= _STALLED_STEPS and len(norms) == 1 and None not in norms:
+    norm, recent = steps[-1].weight_norm, steps[-_STALLED_STEPS:]
+    if (
+        len(recent) == _STALLED_STEPS
+        and norm is not None
+        and all(s.weight_norm == norm for s in recent)
+    ):
         return f"The weights' norm has not changed at all for {_STALLED_STEPS} steps."
     return None
 
