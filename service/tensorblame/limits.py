@@ -3,6 +3,7 @@
 MIB = 1 << 20
 
 MESSAGE_BYTES = 64 * MIB
+PARSED_BYTES = 512 * MIB
 SOURCE_BYTES = 32 * MIB
 VALUE_BYTES = 32 * MIB
 CURSOR_BYTES = 64 << 10
@@ -18,8 +19,23 @@ BATCH_INPUTS = 1 << 23
 # Differences between orders, steps and times must fit 64 bits too.
 LARGEST_NUMBER = 1 << 62
 
+QUERY_BYTES = MIB
 PATTERN_CHARS = 4096
 DEFAULT_PAGE_ROWS = 1000
 PAGE_ROWS = 10_000
 # Half of the 4 MiB that gRPC clients accept by default.
 PAGE_BYTES = 2 * MIB
+
+# Of one server, at one time.
+WRITE_STREAMS = 256
+READ_STREAMS = 128
+BYTES_IN_FLIGHT = 256 * MIB
+APPENDS = 4
+QUERIES = 8
+# The part of each of those that the tokens of one name may hold.
+TOKEN_SHARE = 0.75
+# Each lasts for one `Session.run`, and holds a thread and its chunks.
+TFDBG_STREAMS = 32
+READ_AHEAD_BYTES = 256 << 10
+# With it a writer says how large a stream's largest request is, and then waits for room.
+SIZE_HEADER = "tensorblame-largest-request"

@@ -42,6 +42,8 @@ _PANELS = {
     },
     "Operate": {
         "serve": "serve:serve",
+        "health": "health:health",
+        "token": "token:app",
         "db": "db:app",
     },
     # tfdbg's short names, which the help leaves out.

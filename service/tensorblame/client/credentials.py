@@ -1,8 +1,8 @@
 """Opens a channel to a named server: with TLS if it is asked for, and a token on every call."""
 
+import codecs
 import os
 import re
-import ssl
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ def open_channel(
     if ca_file is None and not address.startswith("unix:"):
         ca_file = os.environ.get("TENSORBLAME_CA_FILE")
     if ca_file or address.startswith(_TLS_SCHEME):
+        import ssl
+
         roots = _roots(ca_file or ssl.get_default_verify_paths().cafile)
         target = address.removeprefix(_TLS_SCHEME)
         channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(roots), options)
@@ -37,7 +39,7 @@ def _roots(file: str | None) -> bytes | None:
     if not file:
         return None
     try:
-        roots = Path(file).expanduser().read_bytes()
+        roots = Path(file).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise InvalidError(f"Cannot read the CA file {file}: {error.strerror}.") from None
     if b"-----BEGIN CERTIFICATE-----" not in roots:

@@ -1,10 +1,7 @@
 """Reaches a server: the one that is named, or a private one on a database."""
 
 import contextlib
-import json
 import os
-import subprocess
-import sys
 import weakref
 from collections.abc import Iterator
 
@@ -12,7 +9,8 @@ import grpc
 
 from tensorblame import limits
 from tensorblame.client.credentials import open_channel
-from tensorblame.errors import InvalidError, TensorblameError, UnavailableError, from_status
+from tensorblame.client.embedded import private_server
+from tensorblame.errors import InvalidError, UnavailableError, from_status
 
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
@@ -34,6 +32,13 @@ def named_server(db: str | None, server: str | None) -> str | None:
     return None if db else server or os.environ.get("TENSORBLAME_SERVER") or None
 
 
+def direct_db(db: str | None, server: str | None) -> str | None:
+    """For a command that opens the database itself."""
+    if named_server(db, server):
+        raise InvalidError("This command works on a database, not through a server. Give --db URL.")
+    return db
+
+
 class Endpoint:
     """`token` and `ca_file` follow the environment if they are None, and are unset if empty."""
 
@@ -46,7 +51,7 @@ class Endpoint:
     ) -> None:
         cleanup = contextlib.ExitStack()
         if not (address := named_server(db, server)):
-            address, token, ca_file = cleanup.enter_context(_private_server(db)), "", ""
+            address, token, ca_file = cleanup.enter_context(private_server(db)), "", ""
         self.address = address
         self.channel = open_channel(address, token, ca_file, _CHANNEL_OPTIONS)
         cleanup.callback(self.channel.close)
@@ -68,32 +73,3 @@ class Endpoint:
 def _close(cleanup: contextlib.ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # In a fork, the channel and the server are still the parent's.
         cleanup.close()
-
-
-@contextlib.contextmanager
-def _private_server(db: str | None) -> Iterator[str]:
-    # In a session of its own, so that Ctrl-C leaves it alive for the parent's last batch.
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-m", "tensorblame.server.private"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        # It does no linear algebra, and NumPy would start a thread for each core.
-        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-    )
-    owner = os.getpid()
-    assert child.stdin
-    assert child.stdout
-    try:
-        print(json.dumps(db), file=child.stdin, flush=True)
-        if not (line := child.stdout.readline()):
-            raise TensorblameError("The embedded server did not start. Its error is above.")
-        answer = json.loads(line)
-        if "address" not in answer:
-            raise from_status(answer["status"], answer["message"])
-        yield answer["address"]
-    finally:
-        if os.getpid() == owner:
-            # A line, since a fork of this process may hold the pipe open.
-            child.communicate("\n")

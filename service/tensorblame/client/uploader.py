@@ -2,8 +2,9 @@
 
 import time
 
+from tensorblame import limits
 from tensorblame.client.endpoint import Endpoint
-from tensorblame.errors import UnavailableError
+from tensorblame.errors import InvalidError, UnavailableError
 from tensorblame.v1 import events_pb2 as events
 from tensorblame.v1 import writer_pb2, writer_pb2_grpc
 
@@ -30,14 +31,20 @@ class Uploader:
         freely among several.
         """
         requests = [writer_pb2.WriteRequest(batch=batch) for batch in batches]
+        largest = max((request.ByteSize() for request in requests), default=0)
+        if largest > limits.MESSAGE_BYTES:
+            raise InvalidError(f"batch: is over {limits.MESSAGE_BYTES // limits.MIB} MiB")
+        header = ((limits.SIZE_HEADER, str(largest)),)
         deadline, pause = time.monotonic() + self._patience, 0.05
         while requests:
             try:
                 with self._endpoint.calling():
-                    for _ in self._stub.Write(iter(requests[:]), timeout=_CALL_SECONDS):
+                    for _ in self._stub.Write(
+                        iter(requests[:]), timeout=_CALL_SECONDS, metadata=header
+                    ):
                         del requests[0]
             except UnavailableError:
-                if time.monotonic() >= deadline:
+                if requests and time.monotonic() >= deadline:
                     raise
                 time.sleep(pause)
                 pause = min(2 * pause, 1.0)

@@ -101,6 +101,8 @@ class Writer:
                 (frame.f_code.co_filename, line or 0, frame.f_code.co_name)
                 for frame, line in traceback.walk_stack(sys._getframe(1))
             ][::-1]
+        elif len(stack := list(stack)) > limits.STACK_DEPTH:
+            raise InvalidError(f"stack: has over {limits.STACK_DEPTH:,} frames")
         stack_id = self._sources.stack_id(stack)
         node = events.Node(
             id=stable_id(name, op_type, stack_id),

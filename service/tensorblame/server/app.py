@@ -1,64 +1,95 @@
 """Puts the services on a gRPC server."""
 
+import contextlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from tensorblame import limits
-from tensorblame.errors import TensorblameError
+from tensorblame.server.access import Guard
 from tensorblame.server.analyzer_service import AnalyzerService
-from tensorblame.server.statuses import StatusInterceptor
+from tensorblame.server.gate import Gate
+from tensorblame.server.lifecycle_service import LifecycleService
+from tensorblame.server.listening import DRAIN_SECONDS, OPTIONS, Tls, bind, private_address
+from tensorblame.server.statuses import Observer
 from tensorblame.server.writer_service import WriterService
 from tensorblame.store.database import Database
-from tensorblame.v1 import analyzer_pb2_grpc, writer_pb2_grpc
+from tensorblame.v1 import analyzer_pb2_grpc, lifecycle_pb2_grpc, writer_pb2_grpc
 
-SERVICES = ("tensorblame.v1.WriterService", "tensorblame.v1.AnalyzerService")
+SERVICES = tuple(f"tensorblame.v1.{name}Service" for name in ("Writer", "Analyzer", "Lifecycle"))
 
-# An open stream holds a thread, busy or not.
-_THREADS = 256
-DRAIN_SECONDS = 10
-OPTIONS = [
-    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
-    # Or a second server on this port would silently take half of the calls.
-    ("grpc.so_reuseport", 0),
-]
-
-
-def bind(server: grpc.Server, listen: str) -> str:
-    """Returns the address, with the port that was chosen if it was zero."""
-    try:
-        port = server.add_insecure_port(listen)
-    except RuntimeError:
-        raise TensorblameError(
-            f"Cannot listen on {listen}. Is it HOST:PORT, and is that port free?"
-        ) from None
-    return listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
+# An open call holds a thread, busy or not. The spare ones refuse calls and answer health checks.
+_THREADS = limits.WRITE_STREAMS + limits.READ_STREAMS + 32
 
 
 class Server:
-    """Serves from its construction until `stop`."""
+    """Serves from its construction until `stop`.
 
-    def __init__(self, database: Database, listen: str) -> None:
+    Args:
+        listen: HOST:PORT. Unless `insecure`, one beyond loopback is refused while there are no
+            tokens, and so is one in `also_exposed`, where others serve on this one's behalf.
+        local: Also listen at `local_address`, a private Unix socket. It has no TLS, and asks for
+            the same tokens.
+        private: For the child of a user who holds the database anyway. It asks for no token, and
+            has no health check or reflection.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        listen: str,
+        *,
+        tls: Tls | None = None,
+        insecure: bool = False,
+        also_exposed: Sequence[str] = (),
+        local: bool = False,
+        private: bool = False,
+        observe: Observer | None = None,
+    ) -> None:
+        guard = None if private else Guard(database, [] if insecure else [listen, *also_exposed])
+        self.gate = Gate(guard, observe)
         self._server = grpc.server(
-            ThreadPoolExecutor(_THREADS), interceptors=[StatusInterceptor()], options=OPTIONS
+            ThreadPoolExecutor(_THREADS), interceptors=[self.gate], options=OPTIONS
         )
-        writer_pb2_grpc.add_WriterServiceServicer_to_server(WriterService(database), self._server)
+        self.writers = WriterService(database)
+        writer_pb2_grpc.add_WriterServiceServicer_to_server(self.writers, self._server)
         analyzer_pb2_grpc.add_AnalyzerServiceServicer_to_server(
             AnalyzerService(database), self._server
         )
-        self._health = health.HealthServicer()
-        for service in SERVICES:
-            self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        lifecycle_pb2_grpc.add_LifecycleServiceServicer_to_server(
+            LifecycleService(database), self._server
         )
-        self.address = bind(self._server, listen)
-        self._server.start()
+        with contextlib.ExitStack() as running:
+            self.address = bind(self._server, listen, tls)
+            self.local_address = ""
+            if local:
+                self.local_address = bind(self._server, running.enter_context(private_address()))
+            running.callback(self._drain)
+            if not private:
+                self._add_standard_services()
+                running.callback(self.monitor.stop)
+            self._server.start()
+            self._running = running.pop_all()
 
     def stop(self) -> None:
         """Refuses new calls, and lets those in progress finish."""
-        self._health.enter_graceful_shutdown()
-        self._server.stop(DRAIN_SECONDS).wait()
+        self._running.close()
+
+    def _drain(self) -> None:
+        stopped = self._server.stop(DRAIN_SECONDS)
+        self.gate.drain()
+        stopped.wait()
+
+    def _add_standard_services(self) -> None:
+        # Imported here, since every command waits for a private server to start.
+        from grpc_health.v1 import health
+        from grpc_reflection.v1alpha import reflection
+
+        from tensorblame.server.monitor import Monitor
+
+        reflection.enable_server_reflection(
+            [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        self.monitor = Monitor(self._server, SERVICES, self.gate.review)
+        self.monitor.start()

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import sys
-import tempfile
 
 from tensorblame.errors import TensorblameError
 
@@ -20,6 +19,7 @@ def main() -> None:
     # collector is kept off them.
     gc.disable()
     from tensorblame.server.app import Server
+    from tensorblame.server.listening import private_address
     from tensorblame.store.schema import open_database
 
     gc.freeze()
@@ -29,13 +29,10 @@ def main() -> None:
         return
     # The parent reports its own warnings.
     logging.basicConfig(level=logging.ERROR)
-    # Only this user can enter the folder, and so reach the socket. A socket's path is limited to
-    # about 100 bytes, which the TMPDIR of a batch job can exceed.
-    parent = None if len(tempfile.gettempdir().encode()) < 60 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="tensorblame-", dir=parent) as folder:
+    with private_address() as address:
         try:
             database = open_database(json.loads(line))
-            server = Server(database, f"unix:{folder}/socket")
+            server = Server(database, address, private=True)
         except TensorblameError as error:
             _answer(status=error.status, message=str(error))
             return

@@ -1,63 +1,74 @@
-"""Turns every failure of every RPC into a status, in one place."""
+"""Turns the end of every RPC into a status, a line of the log and a count, in one place."""
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import grpc
 
-from tensorblame.errors import TensorblameError, UnavailableError
+from tensorblame.errors import TensorblameError
+from tensorblame.server.calls import Call
+from tensorblame.store.tokens import Scope
+from tensorblame.text import printable
 
 logger = logging.getLogger(__name__)
 
+# Told the method, the status and the seconds of each call.
+Observer = Callable[[str, str, float], None]
+
 # A status travels in a header, and clients drop those over 8 KiB.
 _LONGEST_MESSAGE_BYTES = 2000
-
-
-class StatusInterceptor(grpc.ServerInterceptor):
-    def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Any],
-        details: grpc.HandlerCallDetails,
-    ) -> Any:
-        handler = continuation(details)
-        if handler is None or details.method.startswith("/grpc."):
-            return handler
-
-        def single(method: Callable[..., Any]) -> Callable[..., Any]:
-            def call(request: Any, context: grpc.ServicerContext) -> Any:
-                with _reported(details.method, context):
-                    return method(request, context)
-
-            return call
-
-        def streamed(method: Callable[..., Any]) -> Callable[..., Any]:
-            def call(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
-                with _reported(details.method, context):
-                    yield from method(request, context)
-
-            return call
-
-        shape = "_".join(
-            "stream" if streaming else "unary"
-            for streaming in (handler.request_streaming, handler.response_streaming)
-        )
-        wrap = streamed if handler.response_streaming else single
-        return handler._replace(**{shape: wrap(getattr(handler, shape))})
+_LEVELS = {
+    "OK": logging.DEBUG,
+    "CANCELLED": logging.DEBUG,
+    "UNAVAILABLE": logging.WARNING,
+    "UNAUTHENTICATED": logging.WARNING,
+    "PERMISSION_DENIED": logging.WARNING,
+    "INTERNAL": logging.ERROR,
+}
 
 
 @contextlib.contextmanager
-def _reported(method: str, context: grpc.ServicerContext) -> Iterator[None]:
+def reported(call: Call, observe: Observer | None) -> Iterator[None]:
+    began = time.monotonic()
+    status, message, bug = "CANCELLED", "", None
     try:
         yield
+        status = "OK"
     except TensorblameError as error:
-        if isinstance(error, UnavailableError):
-            logger.warning("%s: %s", method, error)
-        message = str(error).encode()[:_LONGEST_MESSAGE_BYTES].decode(errors="ignore")
-        context.abort(grpc.StatusCode[error.status], message)
+        if call.context.is_active():
+            status = error.status
+            message = str(error).encode()[:_LONGEST_MESSAGE_BYTES].decode(errors="ignore")
     except grpc.RpcError:
         raise  # The client left mid-stream, and gRPC has the status already.
-    except Exception:
-        logger.exception("%s failed", method)
-        context.abort(grpc.StatusCode.INTERNAL, "The server failed. Its log has the details.")
+    except Exception as error:
+        status, message, bug = "INTERNAL", "The server failed. Its log has the details.", error
+    finally:
+        seconds = time.monotonic() - began
+        _log(call, status, message, seconds, bug)
+        if observe:
+            observe(call.method.rpartition("/")[2], status, seconds)
+    if status != "OK":
+        call.context.abort(grpc.StatusCode[status], message)
+
+
+def _log(call: Call, status: str, message: str, seconds: float, bug: Exception | None) -> None:
+    level = _LEVELS.get(status, logging.INFO)
+    method = call.method.rpartition("/")[2]
+    logger.log(
+        # What an admin did is always on record.
+        max(level, logging.INFO) if call.scope == Scope.ADMIN else level,
+        "%s by %s: %s",
+        method,
+        f"{call.caller} at {call.peer}" if call.caller else call.peer,
+        f"{status} {printable(message)}".strip(),
+        exc_info=bug,
+        extra={
+            "method": method,
+            "status": status,
+            "caller": call.caller,
+            "peer": call.peer,
+            "seconds": round(seconds, 6),
+        },
+    )

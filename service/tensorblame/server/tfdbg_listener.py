@@ -8,23 +8,42 @@ from urllib.parse import unquote
 
 import grpc
 
+from tensorblame import limits
+from tensorblame.errors import TensorblameError
 from tensorblame.ingest.append import append
-from tensorblame.server.app import DRAIN_SECONDS, OPTIONS, bind
-from tensorblame.server.statuses import StatusInterceptor
+from tensorblame.server.access import Guard, has_tokens
+from tensorblame.server.gate import Gate
+from tensorblame.server.listening import DRAIN_SECONDS, OPTIONS, bind, is_loopback
+from tensorblame.server.statuses import Observer
 from tensorblame.store.database import Database
 from tensorblame.tfdbg.v1 import debugger_pb2 as debugger
 from tensorblame.tfdbg.v1.programs import Programs
 from tensorblame.tfdbg.v1.stream import Stream
 
-# A stream lasts for one `Session.run`, and holds a thread and its chunks.
-_MOST_CALLS = 32
+# Of its writers. No token can have a name with a space.
+_OWNER = "tfdbg listener"
 
 
 class TfdbgListener:
-    """Serves from its construction until `stop`."""
+    """Serves from its construction until `stop`.
 
-    def __init__(self, database: Database, listen: str) -> None:
-        self._programs = Programs(partial(append, database))
+    Unless `insecure`, it serves on loopback alone, and only while the database has no tokens.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        listen: str,
+        *,
+        insecure: bool = False,
+        observe: Observer | None = None,
+    ) -> None:
+        if not insecure and (has_tokens(database) or not is_loopback(listen)):
+            raise TensorblameError(
+                f"tfdbg's clients send no token, so whoever reaches {listen} could add to any run. "
+                "Pass --insecure to allow that."
+            )
+        self._programs = Programs(partial(append, database, owner=_OWNER))
         # The messages are our own copies, so no generated servicer has TensorFlow's names.
         reply = debugger.Reply.SerializeToString
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -39,11 +58,11 @@ class TfdbgListener:
             ),
         }
         self._server = grpc.server(
-            ThreadPoolExecutor(_MOST_CALLS),
+            ThreadPoolExecutor(limits.TFDBG_STREAMS),
             handlers=[grpc.method_handlers_generic_handler("tensorflow.EventListener", methods)],
-            interceptors=[StatusInterceptor()],
+            interceptors=[Gate(None if insecure else Guard(database), observe)],
             options=OPTIONS,
-            maximum_concurrent_rpcs=_MOST_CALLS,
+            maximum_concurrent_rpcs=limits.TFDBG_STREAMS,
         )
         self.address = bind(self._server, listen)
         self._server.start()

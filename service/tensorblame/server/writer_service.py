@@ -1,10 +1,15 @@
-"""The writer's RPCs. Each unpacks a request and makes one call."""
+"""The writer's RPCs. Each unpacks a request and makes one call.
 
-from collections.abc import Iterator
+Ingest is imported on first use: it loads NumPy, which many a private server never needs.
+"""
+
+import time
+from collections.abc import Callable, Iterator
 
 import grpc
 
-from tensorblame.ingest.append import append, position
+from tensorblame.server import calls
+from tensorblame.store import log, tokens
 from tensorblame.store.database import Database
 from tensorblame.v1 import writer_pb2, writer_pb2_grpc
 
@@ -12,16 +17,32 @@ from tensorblame.v1 import writer_pb2, writer_pb2_grpc
 class WriterService(writer_pb2_grpc.WriterServiceServicer):
     def __init__(self, database: Database) -> None:
         self._database = database
+        # Told whether each batch was new, and the seconds that it took to store.
+        self.observe: Callable[[bool, float], None] = lambda *_: None
 
     def Write(
         self, requests: Iterator[writer_pb2.WriteRequest], context: grpc.ServicerContext
     ) -> Iterator[writer_pb2.WriteResponse]:
-        for request in requests:
-            is_new = append(self._database, request.batch)
-            yield writer_pb2.WriteResponse(sequence=request.batch.sequence, duplicate=not is_new)
+        # A loop's variable would keep the last batch in memory while the stream is idle.
+        return map(self._store, requests)
 
     def GetPosition(
         self, request: writer_pb2.GetPositionRequest, context: grpc.ServicerContext
     ) -> writer_pb2.GetPositionResponse:
+        from tensorblame.ingest.append import position
+
         sequence, cursor = position(self._database, request.run, request.writer_id)
+        # After the read, so that a writer that is claimed meanwhile shows nothing.
+        if caller := calls.current.get().caller:
+            with self._database.reading() as connection:
+                if (run_id := log.find_run(connection, request.run)) is not None:
+                    tokens.check_writer(connection, run_id, request.writer_id, caller)
         return writer_pb2.GetPositionResponse(sequence=sequence, cursor=cursor)
+
+    def _store(self, request: writer_pb2.WriteRequest) -> writer_pb2.WriteResponse:
+        from tensorblame.ingest.append import append
+
+        began = time.monotonic()
+        is_new = append(self._database, request.batch, calls.current.get().caller)
+        self.observe(is_new, time.monotonic() - began)
+        return writer_pb2.WriteResponse(sequence=request.batch.sequence, duplicate=not is_new)

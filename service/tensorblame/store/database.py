@@ -12,11 +12,20 @@ from typing import Any
 import platformdirs
 import sqlalchemy as sa
 
+from tensorblame import limits
 from tensorblame.errors import InvalidError, TensorblameError, UnavailableError
+from tensorblame.store import cancellation
 
 Connection = sa.Connection
 
 _BUSY_SECONDS = 60
+# A host that vanishes is noticed within a minute, and not after the system's two hours.
+_POSTGRES = {
+    "connect_timeout": 10,
+    "keepalives_idle": 20,
+    "keepalives_interval": 10,
+    "keepalives_count": 3,
+}
 _EXAMPLES = "Use sqlite:///path/to/file.db or postgresql://user@host/database."
 
 
@@ -39,8 +48,10 @@ class Database:
         else:
             self._engine = sa.create_engine(
                 self._url,
-                connect_args={"connect_timeout": 10},
-                pool_size=10,
+                connect_args={k: v for k, v in _POSTGRES.items() if k not in self._url.query},
+                # Room for every append and query that may run at once, and for short look-ups.
+                pool_size=limits.APPENDS + limits.QUERIES,
+                max_overflow=8,
                 pool_pre_ping=True,
                 hide_parameters=True,
             )
@@ -59,8 +70,8 @@ class Database:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Connection]:
-        """A transaction that sees one moment, whatever writers do meanwhile."""
-        with self._explained(), self._engine.connect() as connection:
+        """A transaction that sees one moment, whatever writers do, and that can be cancelled."""
+        with self._explained(), self._engine.connect() as connection, _cancellable(connection):
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN")
             else:
@@ -74,12 +85,49 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (sa.exc.OperationalError, sa.exc.InterfaceError) as error:
-            raise UnavailableError(f"Cannot use the database {self}: {error.orig}") from error
         except sa.exc.TimeoutError as error:
             raise UnavailableError(f"The database {self} is too busy. Try again.") from error
         except sa.exc.DBAPIError as error:
+            if _may_pass(error):
+                raise UnavailableError(f"Cannot use the database {self}: {error.orig}") from error
             raise TensorblameError(f"The database {self} reports: {error.orig}") from error
+
+
+def _may_pass(error: sa.exc.DBAPIError) -> bool:
+    """As a full disk, a deadlock or a restart does."""
+    state = getattr(error.orig, "sqlstate", None) or ""
+    if state == "25006":  # Read-only, as in a failover, or where a host guards a filling disk.
+        return True
+    if state.startswith("54"):  # Over one of PostgreSQL's own limits, as a retry would be.
+        return False
+    passing = (sa.exc.OperationalError, sa.exc.InterfaceError)
+    return error.connection_invalidated or isinstance(error, passing)
+
+
+@contextlib.contextmanager
+def _cancellable(connection: Connection) -> Iterator[None]:
+    if (query := cancellation.current.get()) is None:
+        yield
+        return
+    driver: Any = connection.connection.driver_connection
+
+    def interrupt() -> None:
+        with contextlib.suppress(connection.dialect.loaded_dbapi.Error):  # It is gone already.
+            if connection.dialect.name == "sqlite":
+                driver.interrupt()
+            else:
+                driver.cancel_safe(timeout=5)
+
+    sa.event.listen(connection, "before_cursor_execute", query.check)
+    try:
+        with query.interrupting(interrupt):
+            yield
+    except sa.exc.DBAPIError:
+        query.check()
+        raise
+    finally:
+        if query.error:
+            connection.invalidate()  # A late interrupt must not hit its next user.
 
 
 def _default_url() -> str:

@@ -42,11 +42,13 @@ def digest(secret: str) -> str:
 
 
 def create(
-    connection: Connection, name: str, scopes: Collection[Scope], *, rotate: bool = False
+    connection: Connection, name: str, scopes: Collection[str], *, rotate: bool = False
 ) -> str:
     """Returns the token, which cannot be recovered later."""
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
         raise InvalidError("A token's name is one word of at most 64 letters, digits and . @ _ -")
+    if not scopes or not set(scopes) <= set(Scope):
+        raise InvalidError(f"A token needs one or more of these scopes: {', '.join(Scope)}.")
     if not rotate and _live(connection, name):
         raise ConflictError(
             f"{name} has a token already. Choose another name, or add a second one with --rotate."
@@ -126,7 +128,7 @@ def check_writer(connection: Connection, run_id: int, writer_id: int, owner: str
     return found is not None
 
 
-def _add(connection: Connection, name: str, scopes: Collection[Scope], secret: str) -> None:
+def _add(connection: Connection, name: str, scopes: Collection[str], secret: str) -> None:
     words = " ".join(scope for scope in Scope if scope in scopes)
     row = {"digest": digest(secret), "name": name, "scopes": words, "created_us": _now_us()}
     insert_new(connection, tokens, [row])

@@ -1,41 +1,89 @@
 import contextlib
 import logging
-from typing import Annotated
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
 from tensorblame.cli import options
 from tensorblame.cli.output import out, plain
 from tensorblame.cli.signals import stop_requests
+from tensorblame.errors import InvalidError
+
+logger = logging.getLogger(__name__)
+
+
+def _setting(name: str, help: str, metavar: str | None = None, **more: Any) -> Any:
+    """An option that its TENSORBLAME_* variable sets too."""
+    variable = f"TENSORBLAME_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=help, metavar=metavar, **more)
 
 
 def serve(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Port 0 takes any free one.")
+        str, _setting("listen", "Port 0 takes any free one.", "HOST:PORT")
     ] = "127.0.0.1:6116",
     tfdbg: Annotated[
-        str,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="Also take tfdbg v1's grpc:// streams here. Anyone who reaches it can write.",
-            show_default=False,
+        str | None,
+        _setting("tfdbg", "Also take tfdbg v1's streams, which carry no token.", "HOST:PORT"),
+    ] = None,
+    metrics: Annotated[
+        str | None, _setting("metrics", "Also serve Prometheus metrics.", "HOST:PORT")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, _setting("tls-cert", "Use TLS, with this PEM certificate chain.", "FILE")
+    ] = None,
+    tls_key: Annotated[Path | None, _setting("tls-key", "The certificate's key.", "FILE")] = None,
+    insecure: Annotated[
+        bool,
+        _setting(
+            "insecure",
+            "Allow what has no token: beyond loopback while there are none, and --tfdbg.",
         ),
-    ] = "",
+    ] = False,
+    log_format: Annotated[
+        Literal["text", "json"], _setting("log-format", "The log goes to standard error.")
+    ] = "text",
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        _setting("log-level", "At debug, every call is logged."),
+    ] = "info",
     db: options.Db = None,
 ) -> None:
-    """Serve the writer and analyzer services over gRPC."""
+    """Serve a database over gRPC. Once it has a token, every call needs one."""
+    from tensorblame.server import logs
     from tensorblame.server.app import Server
+    from tensorblame.server.listening import Tls, is_loopback
+    from tensorblame.server.metrics import Metrics
     from tensorblame.server.tfdbg_listener import TfdbgListener
+    from tensorblame.store import tokens
     from tensorblame.store.schema import open_database
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    if bool(tls_cert) != bool(tls_key):
+        raise InvalidError("TLS needs both --tls-cert and --tls-key.")
+    tls = Tls(tls_cert, tls_key) if tls_cert and tls_key else None
+    logs.configure(log_level, as_json=log_format == "json")
+    counts = Metrics()
+
     with stop_requests() as stop, contextlib.ExitStack() as running:
         database = running.enter_context(contextlib.closing(open_database(db)))
-        server = Server(database, listen)
+        if supplied := os.environ.get("TENSORBLAME_ADMIN_TOKEN", "").strip():
+            with database.writing() as connection:
+                tokens.supply(connection, supplied)
+        server = Server(database, listen, tls=tls, insecure=insecure, observe=counts.count_call)
         running.callback(server.stop)
-        out.print(plain(f"Serving {database} on {server.address}"))
+        lines = [f"Serving {database} on {'grpcs://' if tls else ''}{server.address}"]
         if tfdbg:
-            listener = TfdbgListener(database, tfdbg)
+            listener = TfdbgListener(database, tfdbg, insecure=insecure, observe=counts.count_call)
             running.callback(listener.stop)
-            out.print(plain(f"Taking tfdbg v1 streams at grpc://{listener.address}"))
+            lines.append(f"Taking tfdbg v1 streams at grpc://{listener.address}")
+        if metrics:
+            address = running.enter_context(counts.serving(server, metrics))
+            lines.append(f"Metrics are at http://{address}/metrics")
+        if not tls and not is_loopback(listen):
+            logger.warning("There is no TLS: source code and tokens cross the network unencrypted.")
+        for line in lines:
+            out.print(plain(line))
         stop.wait()
+        logger.info("Draining: calls in progress may finish.")
