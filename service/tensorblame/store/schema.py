@@ -44,7 +44,7 @@ def upgrade(database: Database) -> str | None:
     """
     from alembic import command, config
 
-    from tensorblame.store import citus, projections, reads
+    from tensorblame.store import citus, projections, reads, views
 
     with database.writing() as connection:
         if not database.is_sqlite:
@@ -56,7 +56,8 @@ def upgrade(database: Database) -> str | None:
             _refuse_foreign_tables(connection, database)
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        command.upgrade(settings, VERSION)
+        with views.readers_kept(connection):
+            command.upgrade(settings, VERSION)
         if is_citus:
             citus.distribute(connection)
         if found and found < _PROJECTIONS_SINCE:
