@@ -13,7 +13,7 @@ PROTOC := PATH="$(abspath $(GENERATOR))/bin:$$PATH" python -m grpc_tools.protoc 
 generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) \
 	&& $(PROTOC) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(SERVICES)
 
-.PHONY: test lint demo bench protos
+.PHONY: test lint demo bench fuzz protos
 
 test: lint
 	pytest -n 2 --dist loadfile
@@ -39,6 +39,13 @@ bench: $(VENV)/installed
 	python benchmarks/torch_memory.py
 	python benchmarks/why_speed.py
 	python -m benchmarks.blame_accuracy
+
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/targets/*.py)))
+FUZZ_SECONDS ?= 120
+fuzz: $(VENV)/installed
+	for target in $(FUZZ_TARGETS); do mkdir -p build/fuzz/$$target \
+		&& python -m tests.fuzz $$target build/fuzz/$$target -max_total_time=$(FUZZ_SECONDS) \
+			-artifact_prefix=build/fuzz/$$target- || exit 1; done
 
 protos: $(GENERATOR)/installed
 	$(call generate,service)

@@ -128,7 +128,7 @@ def test_recorded_text_cannot_control_the_terminal(tensorblame, server):
         (["sources", "--path", "*.py"], "Patterns use RE2"),
         (["runs", "--db", "sqlite:///a.db", "--server", "b:1"], "not both"),
         (["db", "rebuild"], "Give --db URL"),
-        (["import", "/dev/null"], "is a file"),
+        (["import", "/dev/null"], "not an exported run"),
     ],
 )
 def test_a_mistake_is_one_line_on_standard_error(words, message, tensorblame):

@@ -11,6 +11,7 @@ import pytest
 
 import tensorblame
 from tensorblame.client import spool
+from tensorblame.lifecycle import run_file
 from tests.support.processes import command
 
 HERE = Path(__file__).parent
@@ -43,3 +44,9 @@ def test_a_spool(version, tmp_path, sqlite_url):
     folder = shutil.copytree(HERE / f"spool-{version}", tmp_path / "spool")
     command("send", "--db", sqlite_url, env={"TENSORBLAME_SPOOL": str(folder)})
     check_sample(sqlite_url)
+
+
+@pytest.mark.parametrize("version", range(1, run_file.FORMAT + 1))
+def test_an_export(version, db_url):
+    command("import", HERE / f"export-{version}.tbrun", "--db", db_url)
+    check_sample(db_url)

@@ -45,6 +45,9 @@ _PANELS = {
         "health": "health:health",
         "token": "token:app",
         "db": "db:app",
+        "export": "export:export",
+        "prune": "prune:prune",
+        "delete": "delete:delete",
     },
     # tfdbg's short names, which the help leaves out.
     "": {

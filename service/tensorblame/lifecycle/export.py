@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from tensorblame import limits
 from tensorblame.analysis.gaps import describe_gaps, describe_pruning
 from tensorblame.analysis.run_view import RunView
-from tensorblame.errors import InvalidError, TensorblameError
+from tensorblame.errors import InvalidError, NotFoundError, TensorblameError
 from tensorblame.lifecycle import run_file
 from tensorblame.store import log, whole_runs
 from tensorblame.store.database import Database
@@ -18,6 +18,9 @@ def export(database: Database, request: api.ExportRunRequest) -> Iterator[api.Ex
         raise InvalidError("format: is not a known format")
     with database.reading() as connection:
         run = RunView.named(connection, request.run)
+        # On Citus the moment is fixed only now, at the first look at the run's own machine.
+        if not run.writers:
+            raise NotFoundError(f"Run {run.name!r} was deleted just now.")
         if request.format == api.EXPORT_FORMAT_PARQUET:
             notes = describe_pruning(run) + describe_gaps(run)
             pieces = _parquet(run, notes)

@@ -10,8 +10,10 @@ from rich import progress as bars
 from tensorblame.cli import options
 from tensorblame.cli.output import err, notes, out, plain
 from tensorblame.cli.signals import stop_requests
+from tensorblame.client.analyzer import connect
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.uploader import Uploader
+from tensorblame.errors import InvalidError
 from tensorblame.text import plural
 
 if TYPE_CHECKING:
@@ -22,9 +24,16 @@ _LOG_SECONDS = 10
 
 
 def import_dump(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A dump of tfdbg v2 or v1.")],
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="PATH", help="The folder of a tfdbg dump, or an exported run."),
+    ],
     run: Annotated[
-        str, typer.Option(metavar="NAME", help="Default: the folder's name and the dump's start.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="Default: the folder's name and the dump's start, or the exported run's own.",
+        ),
     ] = "",
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep reading as the dump grows, until Ctrl-C.")
@@ -32,17 +41,29 @@ def import_dump(
     db: options.Db = None,
     server: options.Server = None,
 ) -> None:
-    """Import a tfdbg dump. Importing it again adds only what is new."""
+    """Import a tfdbg dump, or a file from `export`. A repeat adds only what is new."""
+    if path.exists() and not path.is_dir():
+        if follow:
+            raise InvalidError(f"--follow is for a dump's folder, and {path} is a file.")
+        _restore(path, run, db, server)
+        return
     with contextlib.closing(Endpoint(db, server)) as endpoint:
         if follow:
             with stop_requests() as stop:
-                err.print(plain(f"Following {folder}. Ctrl-C ends the import."))
-                report = import_until(stop.is_set, folder, run, endpoint)
+                err.print(plain(f"Following {path}. Ctrl-C ends the import."))
+                report = import_until(stop.is_set, path, run, endpoint)
         else:
-            report = import_until(lambda: True, folder, run, endpoint)
+            report = import_until(lambda: True, path, run, endpoint)
     draw(report)
     if report.damage:
         raise typer.Exit(1)
+
+
+def _restore(file: Path, run: str, db: str | None, server: str | None) -> None:
+    with connect(server, db=db) as client:
+        reply = client.restore(file, run=run)
+    what = "nothing new" if reply.duplicate else plural(reply.batches, "batch")
+    out.print(plain(f"Run {reply.run}: added {what}."))
 
 
 def import_until(done: Callable[[], bool], folder: Path, run: str, endpoint: Endpoint) -> "Report":
