@@ -165,9 +165,9 @@ def _lines() -> str:
     ) parts"""
     totals = _grouped(parts, "run, run_id, file_id, line", **_MADE)
     return f"""
-    SELECT run, path, digest, t.line, text, nodes, tensors, {_TRACES}, {_KINDS},
+    SELECT run, path, digest, t.line, {_TEXT}, nodes, tensors, {_TRACES}, {_KINDS},
         bad_step AS first_non_finite_step
-    FROM {totals} t {_FILE} {_TEXT}
+    FROM {totals} t {_FILE}
     WHERE t.line > 0 AND NOT is_library"""
 
 
@@ -181,8 +181,8 @@ def _line_costs() -> str:
         GROUP BY r.name, t.run_id, l.file_id, l.line
     )"""
     return f"""
-    SELECT run, path, digest, nullif(t.line, 0) AS line, text, nodes, executions, op_ns, exec_ns
-    FROM {totals} t {_FILE} {_TEXT}"""
+    SELECT run, path, digest, nullif(t.line, 0) AS line, {_TEXT}, nodes, executions, op_ns, exec_ns
+    FROM {totals} t {_FILE}"""
 
 
 def _tensors() -> str:
@@ -214,7 +214,8 @@ _SILENCE_US = 300_000_000
 _NODE = "LEFT JOIN nodes n ON n.run_id = t.run_id AND n.id = t.node_id"
 _OWN_LINE = "LEFT JOIN stack_lines l ON l.run_id = t.run_id AND l.stack_id = n.stack_id AND is_own"
 _FILE = "LEFT JOIN source_files f ON f.run_id = t.run_id AND f.id = t.file_id"
-_TEXT = "LEFT JOIN line_texts x ON (x.run_id, x.file_id, x.line) = (t.run_id, t.file_id, t.line)"
+_TEXT = """(SELECT x.text FROM line_texts x
+    WHERE x.run_id = t.run_id AND x.file_id = t.file_id AND x.line = t.line) AS text"""
 _TENSOR = "coalesce(n.name, 'unknown') || ':' || CAST(slot AS text) AS tensor, node_id, slot"
 _BAD_STEP = "CASE WHEN non_finite > 0 THEN nullif(first_bad_step, -1) END"
 _TRACES = """traces, measured AS measured_traces,
@@ -263,11 +264,13 @@ def _writer_states() -> str:
 
 def _stack_totals() -> str:
     """What the nodes of each stack made, on all ranks."""
+    # With an outer join in this union, or two above it, Citus would gather every run first.
     parts = f"""(
         SELECT r.name AS run, t.run_id, n.stack_id, 0 AS nodes, 1 AS tensors,
             sum(traces) AS traces, sum(measured) AS measured, sum(non_finite) AS non_finite,
             sum(nan) AS nan, sum(inf) AS inf, min({_BAD_STEP}) AS bad_step
-        FROM runs r {_then()} tensor_totals t ON t.run_id = r.id {_NODE}
+        FROM runs r {_then()} tensor_totals t ON t.run_id = r.id
+        {_then()} nodes n ON n.run_id = t.run_id AND n.id = t.node_id
         GROUP BY r.name, t.run_id, n.stack_id, node_id, slot
         UNION ALL
         SELECT r.name, n.run_id, n.stack_id, count(*), 0, 0, 0, 0, 0, 0, NULL

@@ -3,13 +3,15 @@
 import datetime
 import json
 import math
+import re
 import time
+from pathlib import Path
 
 import pytest
-import sqlalchemy as sa
 
 from tensorblame.ingest.append import append
 from tensorblame.store import alerts
+from tensorblame.store.views import NAMES
 from tensorblame.v1 import events_pb2 as events
 from tests.support import dumps, small_runs, views
 from tests.support.batches import batch, program, trace
@@ -124,12 +126,24 @@ def test_the_history_bounds_a_tensors_traces(database, server, client):
         assert row.non_finite_traces == len(within) - len(finite)
 
 
-@pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
-def test_on_sqlite_a_filter_on_the_run_reaches_the_indexes(database):
+def test_a_filter_on_the_run_reaches_every_part_of_a_view(database):
     with database.reading() as connection:
-        names = sa.inspect(connection).get_view_names()
-        assert len(names) > 1
-        for view in names:
-            plan = f"EXPLAIN QUERY PLAN SELECT * FROM {view} WHERE run = 'x'"
-            parts = [row.detail for row in connection.exec_driver_sql(plan)]
-            assert not [part for part in parts if part.startswith("SCAN r") or "AUTOMATIC" in part]
+        for view in NAMES:
+            explain = "EXPLAIN QUERY PLAN" if database.is_sqlite else "EXPLAIN"
+            steps = connection.exec_driver_sql(f"{explain} SELECT * FROM {view} WHERE run = 'x'")
+            plan = "\n".join(step[-1] for step in steps)
+            if database.is_sqlite:
+                assert re.search(r"SEARCH r .*\(name=\?\)", plan), plan
+                assert not re.search(r"SCAN r\b|AUTOMATIC", plan), plan
+            else:
+                assert plan.count(" on runs") == plan.count("(name = 'x'::text)") > 0, plan
+
+
+def test_the_docs_name_every_column(database):
+    docs = (Path(__file__).parents[2] / "docs/sql.md").read_text(encoding="utf-8")
+    sections = dict(part.split("\n", 1) for part in docs.split("\n### ")[1:])
+    assert tuple(sections) == NAMES
+    with database.reading() as connection:
+        for view, text in sections.items():
+            columns = connection.exec_driver_sql(f"SELECT * FROM {view}").keys()
+            assert [name for name in columns if f"`{name}`" not in text] == [], view
