@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import sqlalchemy as sa
 
 from tensorblame.errors import InvalidError
+from tensorblame.store import citus
 from tensorblame.store.database import Connection, Database
 from tensorblame.store.tables import metadata
 
@@ -34,19 +35,29 @@ _READERS = sa.text("""
     WHERE privilege_type = 'SELECT' AND grantee NOT IN (0, relowner) AND grantor = relowner
     GROUP BY grantee HAVING count(*) = (SELECT count(*) FROM views)""")
 
+_TABLES_BENEATH = sa.text("""
+    SELECT DISTINCT CAST(table_name AS text) FROM information_schema.view_table_usage
+    WHERE view_schema = current_schema AND view_name = ANY(:names) ORDER BY 1""")
+
 _OPEN_TABLES = sa.text("""
     SELECT name FROM unnest(CAST(:tables AS text[])) name
-    WHERE has_any_column_privilege(:role, name, 'SELECT, INSERT, UPDATE')
-        OR has_table_privilege(:role, name, 'DELETE, TRUNCATE')""")
+    WHERE has_any_column_privilege(:role, name, 'INSERT, UPDATE')
+        OR has_table_privilege(:role, name, 'DELETE, TRUNCATE')
+        OR has_any_column_privilege(:role, name, 'SELECT') AND name <> ALL(:needed)""")
 
 
-def add_reader(database: Database, role: str, password: str | None) -> None:
-    """Lets a role read the views. With a password, it makes the role or sets its password."""
+def add_reader(database: Database, role: str, password: str | None) -> list[str]:
+    """Lets a role read the views. With a password, it makes the role or sets its password.
+
+    Returns the tables that the role had to be given too, which are none but on Citus.
+    """
     if database.is_sqlite:
         raise InvalidError("SQLite has no roles: whoever can read the file can read all of it.")
     if not (0 < len(role.encode(errors="replace")) <= _ROLE_BYTES and role.isprintable()):
         raise InvalidError(f"A role's name is printable, and of 1 to {_ROLE_BYTES} bytes.")
     with database.writing() as connection:
+        if citus.is_installed(connection):
+            citus.allow_schema_changes(connection)
         found = sa.text("SELECT true FROM pg_roles WHERE rolname = :role")
         if not connection.scalar(found, {"role": role}):
             if not password:
@@ -59,6 +70,7 @@ def add_reader(database: Database, role: str, password: str | None) -> None:
         if password:
             _set_up_login(connection, role, password)
         _grant(connection, [role])
+        return _needed_tables(connection)
 
 
 @contextlib.contextmanager
@@ -70,8 +82,15 @@ def readers_kept(connection: Connection) -> Iterator[None]:
     _grant(connection, roles)
 
 
+def _needed_tables(connection: Connection) -> list[str]:
+    """Citus's workers read a view's tables as the user, where PostgreSQL does as its owner."""
+    if not citus.is_installed(connection):
+        return []
+    return list(connection.scalars(_TABLES_BENEATH, {"names": list(NAMES)}))
+
+
 def _refuse_powerful(connection: Connection, role: str) -> None:
-    wanted = {"role": role, "tables": sorted(metadata.tables)}
+    wanted = {"role": role, "tables": sorted(metadata.tables), "needed": _needed_tables(connection)}
     if table := connection.scalar(_OPEN_TABLES, wanted):
         raise InvalidError(
             f"The role {role!r} can use the table {table}, so it would not be confined to the "
@@ -94,7 +113,8 @@ def _grant(connection: Connection, roles: Iterable[str]) -> None:
     for role in roles:
         schema = connection.execute(sa.select(sa.func.current_schema())).scalar_one()
         _command(connection, "GRANT USAGE ON SCHEMA %I TO %I", schema, role)
-        _command(connection, f"GRANT SELECT ON {', '.join(NAMES)} TO %I", role)
+        for name in (*NAMES, *_needed_tables(connection)):
+            _command(connection, "GRANT SELECT ON %I TO %I", name, role)
 
 
 def _command(connection: Connection, template: str, *words: str) -> None:

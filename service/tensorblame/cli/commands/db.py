@@ -48,8 +48,10 @@ def reader(
     from tensorblame.store import schema, views
 
     with contextlib.closing(schema.open_database(_direct(db, server))) as database:
-        views.add_reader(database, role, os.environ.get("TENSORBLAME_READER_PASSWORD"))
+        tables = views.add_reader(database, role, os.environ.get("TENSORBLAME_READER_PASSWORD"))
     out.print(plain(f"The role {role} can read the views of {database}."))
+    if tables:
+        out.print(plain(f"Citus needs it to read their tables too: {', '.join(tables)}."))
 
 
 def _direct(db: str | None, server: str | None) -> str | None:
