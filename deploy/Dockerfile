@@ -4,7 +4,7 @@ ARG PYTHON=python:3.12.11-slim-bookworm
 FROM ${PYTHON} AS build
 WORKDIR /source
 COPY . .
-RUN python -m venv /opt/tensorblame && /opt/tensorblame/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/tensorblame && /opt/tensorblame/bin/pip install --no-cache-dir ".[parquet]"
 
 FROM ${PYTHON}
 RUN useradd --uid 10001 --create-home tensorblame
