@@ -45,6 +45,8 @@ def raised(client):
     ("norms", "expected"),
     [
         ({"gradient": lambda step: 3 + 2 * math.sin(step)}, []),
+        # Norms that are too large to tell apart have not stalled.
+        ({"weight": lambda step: 1e200 * (step + 1)}, []),
         ({"gradient": lambda step: math.nan if step >= 12 else 1}, [(api.ALERT_KIND_DAMAGE, 12)]),
         (
             {"gradient": lambda step: 1e200 if step in (10, 11, 29) else 1},

@@ -1,5 +1,6 @@
 """Raises alerts as events arrive. They follow from the log, so a rebuild raises the same ones."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -123,7 +124,7 @@ def _stalled(steps: Sequence[StepHealth]) -> str | None:
     norm, recent = steps[-1].weight_norm, steps[-_STALLED_STEPS:]
     if (
         len(recent) == _STALLED_STEPS
-        and norm is not None
+        and norm not in (None, math.inf)
         and all(s.weight_norm == norm for s in recent)
     ):
         return f"The weights' norm has not changed at all for {_STALLED_STEPS} steps."

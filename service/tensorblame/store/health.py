@@ -16,6 +16,8 @@ from tensorblame.v1 import events_pb2 as events
 # SQLite has no NaN, and PostgreSQL refuses to overflow. So sums hold finite figures only, cut off
 # here, and counts hold the rest.
 _LARGEST = 1e140
+# A sum of squares from here up holds a norm that overflowed.
+OVERFLOWED_SQUARES = 1e279
 
 STEPS = Fold(
     tables.step_health,
@@ -45,12 +47,15 @@ class StepHealth(NamedTuple):
 
     @property
     def gradient_norm(self) -> float | None:
-        is_known = self.gradients and not self.bad_gradients
-        return math.sqrt(self.gradient_squares) if is_known else None
+        return _norm(self.gradient_squares) if self.gradients and not self.bad_gradients else None
 
     @property
     def weight_norm(self) -> float | None:
-        return math.sqrt(self.weight_squares) if self.weights and not self.bad_weights else None
+        return _norm(self.weight_squares) if self.weights and not self.bad_weights else None
+
+
+def _norm(squares: float) -> float:
+    return math.sqrt(squares) if squares < OVERFLOWED_SQUARES else math.inf
 
 
 def by_step(traces: Traces) -> Columns:

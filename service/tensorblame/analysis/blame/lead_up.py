@@ -64,7 +64,7 @@ def _recent(origin: Trace, steps: range) -> Rows:
 
 
 def _series(name: str, points: Iterable[tuple[int, float | None]]) -> api.Series:
-    known = {step: value for step, value in points if value is not None}
+    known = {step: value for step, value in points if value is not None and value != np.inf}
     return api.Series(name=name, steps=known, values=known.values())
 
 
