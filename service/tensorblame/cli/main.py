@@ -1,6 +1,8 @@
 """The `tensorblame` command. Start-up is most of a query's time, so it loads only what it needs."""
 
+import atexit
 import contextlib
+import gc
 import io
 import os
 import pkgutil
@@ -66,6 +68,7 @@ _PANELS = {
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has every character.
+    atexit.register(gc.freeze)  # Or Python would spend a tenth of a second on a last collection.
     asked = "".join(sys.argv[1:2])
     try:
         with embedded.head_start() if _will_embed(asked) else contextlib.nullcontext():
