@@ -10,6 +10,10 @@ from tensorblame.client.spool import Target
 from tensorblame.client.writer import writer_info
 from tensorblame.v1 import events_pb2 as events
 
+# A batch costs the server about the same whatever its length, and an embedded server takes that
+# from the training. It is also how much a killed process can lose, of steps with no bad news.
+BATCH_SECONDS = 5.0
+
 
 class Channel:
     def __init__(self, settings: Settings, framework: str) -> None:
@@ -20,7 +24,7 @@ class Channel:
             Target(self.run, settings.db, settings.server), settings.spool_bytes
         )
         self._is_used = False
-        self.outbox = Outbox(self.run, self.writer, self.put)
+        self.outbox = Outbox(self.run, self.writer, self.put, BATCH_SECONDS)
 
     def put(self, batch: events.Batch) -> None:
         # A framework that was imported and never used leaves no empty writer behind.

@@ -14,21 +14,30 @@ from tensorblame.v1 import events_pb2 as events
 
 _GATHER_SECONDS = 1.0
 _MOST_WAITING = 8
-# A mask makes every step non-finite, and a step can be very short.
+# A run that stays broken has damage in every step, and a step can be very short.
 _URGENT_SECONDS = 0.1
 
 
 class Outbox:
-    """A batch leaves each second, when it is full, and at once if it has a non-finite trace.
+    """A batch leaves after a while, when it is full, and at once if it has bad news.
+
+    That is damage, or a node's first non-finite trace: a mask makes the same ones in every step.
+    The wait starts at a second, and doubles up to `most_seconds`.
 
     Memory is bounded: adding waits while several full batches do. Once a delivery has failed, every
     call raises its error.
     """
 
     def __init__(
-        self, run: str, writer: events.WriterInfo, deliver: Callable[[events.Batch], None]
+        self,
+        run: str,
+        writer: events.WriterInfo,
+        deliver: Callable[[events.Batch], None],
+        most_seconds: float = _GATHER_SECONDS,
     ) -> None:
         self._run, self._writer, self._deliver = run, writer, deliver
+        self._seconds, self._most_seconds = _GATHER_SECONDS, most_seconds
+        self._non_finite_nodes: set[int] = set()
         self._process = os.getpid()
         self._changed = threading.Condition()
         self._draft = Draft()
@@ -48,7 +57,7 @@ class Outbox:
         self._put(Draft.add, event)
 
     def add_traces(self, traces: Traces) -> None:
-        self._put(Draft.add_traces, traces, urgent=bool(traces.non_finite.any()))
+        self._put(Draft.add_traces, traces, urgent=self._is_bad_news(traces))
 
     def add_executions(self, rows: Rows) -> None:
         self._put(Draft.add_executions, rows)
@@ -72,6 +81,13 @@ class Outbox:
             self._closed = True
             self._seal()
             self._wait_for(lambda: not self._waiting, timeout)
+
+    def _is_bad_news(self, traces: Traces) -> bool:
+        if not (bad := traces.non_finite).any():
+            return False
+        new = set(traces.rows["node"][bad].tolist()) - self._non_finite_nodes
+        self._non_finite_nodes |= new
+        return bool(new or traces.damage.any())
 
     def _put(self, add: Callable[[Draft, Any], None], item: Any, urgent: bool = False) -> None:
         self._refuse_a_fork()
@@ -107,9 +123,10 @@ class Outbox:
         while not last:
             with self._changed:
                 while not self._waiting:
-                    self._changed.wait_for(lambda: self._waiting or self._urgent, _GATHER_SECONDS)
+                    self._changed.wait_for(lambda: self._waiting or self._urgent, self._seconds)
                     if not self._waiting and not self._draft.is_empty:
                         self._seal()
+                self._seconds = min(2 * self._seconds, self._most_seconds)
                 draft, last = self._waiting[0], self._closed and len(self._waiting) == 1
             try:
                 batch = draft.finish(self._run, self._writer, self._delivered + 1)
