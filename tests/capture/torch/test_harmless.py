@@ -46,6 +46,8 @@ SOUND, BAD, UNSEEN = events.HEALTH_FINITE, events.HEALTH_NON_FINITE, events.HEAL
 ODD_TENSORS = [
     (torch.ones(0, 3), (SOUND, 0, 0, 0, None, None)),
     (torch.full((3,), NAN), (BAD, 3, 0, 0, None, None)),
+    (torch.full((2,), -INF), (BAD, 0, 2, 0, None, None)),
+    (torch.tensor([-INF, 3, -1, -INF]), (BAD, 0, 2, 0, -1, 3)),
     (torch.tensor([-4, 7]), (SOUND, 0, 0, 0, -4, 7)),
     (torch.tensor([True, False]), (SOUND, 0, 0, 0, 0, 1)),
     (torch.tensor([3], dtype=torch.uint32), (SOUND, 0, 0, 0, None, None)),
@@ -179,7 +181,7 @@ def test_an_exception_removes_the_hooks_and_keeps_the_events(traced):
 
 
 def test_a_failure_of_ours_costs_only_a_gap(traced, monkeypatch):
-    monkeypatch.setattr(meter, "_measure_now", lambda tensor: 1 / 0)
+    monkeypatch.setattr(meter, "_from_ends", lambda *_: 1 / 0)
     with traced(may_fail=True) as result:
         found = train(mlp())
     assert_identical(found, train(mlp()))

@@ -21,9 +21,8 @@ def test_the_handler_finds_its_caller_and_the_modes_beneath():
     seen = []
 
     def handle(op, args, kwargs):
-        caller = sys._getframe(internals.HANDLER_FRAMES).f_back
-        seen.append((caller.f_code, internals.modes_beneath()))
-        return op(*args, **kwargs)
+        seen.append((internals.op_caller().f_code, internals.modes_beneath()))
+        return internals.unwrapped(op)(*args, **kwargs)
 
     mode = internals.OpMode(handle)
     mode.switch(True)

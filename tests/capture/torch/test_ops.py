@@ -153,6 +153,40 @@ def test_a_node_is_the_same_in_every_step_and_rerun(traced):
     assert len({node.name for node in runs[0].nodes.values()}) == len(runs[0].nodes)
 
 
+def test_a_shared_module_has_the_stack_of_each_of_its_callers(traced):
+    class Twice(nn.Tanh):
+        def forward(self, x):
+            return self.inner(x), self.inner(x.neg())
+
+    model = Twice()
+    model.inner = nn.Sequential(nn.ReLU())
+    with traced() as result:
+        for _ in range(2):
+            model(torch.ones(1))
+            model(torch.ones(1))
+            result.tracer.step()
+    first, second = (result.run.of("relu", module="Twice.inner.0", step=step) for step in (0, 1))
+    assert [trace.node for trace in first] == [trace.node for trace in second]
+    assert len({result.run.nodes[trace.node].stack_id for trace in first}) == 2
+    assert len({trace.node for trace in first}) == 4
+
+
+def test_clipping_and_unscaling_belong_to_the_optimizer(traced):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters())
+    with traced() as result:
+        scaler.scale(model(torch.ones(2, 8)).sum()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        scaler.step(optimizer)
+        scaler.update()
+    phases = [trace.phase for trace in result.run.traces if not trace.role]
+    after_backward = phases[len(phases) - phases[::-1].index("backward") :]
+    assert set(after_backward) == {"optimizer"}
+    assert result.run.one("clamp").phase == "optimizer"
+    assert result.run.of("mul")[0].phase == "forward"
+
+
 def test_an_evaluation_loop_and_throwaway_modules_add_no_nodes(traced):
     model, counts = mlp(), []
     for rounds in (3, 30):

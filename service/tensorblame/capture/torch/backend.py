@@ -45,10 +45,18 @@ class Backend:
         self._steps = Steps(self._recorder, internals.OpMode(self._ops.handle), every)
         self._hooks = Hooks(self._recorder, self._ops, self._steps)
         self._hooks.after_update = may_stop
+        self.attach()
+
+    def attach(self) -> None:
         with contextlib.ExitStack() as undo:
             self._hooks.install(undo)
+            undo.callback(self._steps.leave)
             self._steps.sample()
             self._undo = undo.pop_all()
+
+    def detach(self) -> None:
+        """Leaves PyTorch as it was."""
+        self._undo.close()
 
     @property
     def has_damage(self) -> bool:
@@ -82,8 +90,8 @@ class Backend:
         return guarded
 
     def stop(self, deadline: float) -> bool:
-        self._steps.trace_ops(False)
-        self._undo.close()
+        self.detach()
+        self._recorder.lineage.clear()
         self._hooks.safely("the trace's end", lambda: self._steps.publish(is_last=True))
         self._ops.is_active = False
         if self._steps.backward_passes > 2 and not (self._steps.updates or self._steps.is_explicit):

@@ -10,6 +10,7 @@ import torch
 from tensorblame import limits
 from tensorblame.capture.settings import Settings
 from tensorblame.capture.torch.journal import Journal, Traced
+from tensorblame.capture.torch.memory import readable
 from tensorblame.client.draft import value_event
 from tensorblame.client.outbox import Outbox
 from tensorblame.columns import executions
@@ -56,12 +57,14 @@ class Values:
 
     def __init__(self, settings: Settings, journal: Journal, outbox: Outbox) -> None:
         self._journal, self._outbox = journal, outbox
-        self._pattern = re.compile(settings.values) if settings.values is not None else None
+        self.pattern = re.compile(settings.values) if settings.values is not None else None
         self._room = settings.value_bytes
         self._copies: dict[int, torch.Tensor] = {}
 
-    def selects(self, name: str, slot: int) -> bool:
-        return self._pattern is not None and self._pattern.search(f"{name}:{slot}") is not None
+    def keep_if_selected(self, name: str, traced: Traced, tensor: torch.Tensor) -> None:
+        is_selected = self.pattern and self.pattern.search(name) and tensor.layout is torch.strided
+        if is_selected and (memory := readable(tensor)) is not None:
+            self.keep(traced, memory)
 
     def fits(self, tensor: torch.Tensor) -> bool:
         return _stored_bytes(tensor) <= min(self._room, limits.VALUE_BYTES - 1024)

@@ -107,10 +107,10 @@ class Guard:
 
     def _assess(self, first_check: int) -> _Harm:
         losses = self._steps.checks[first_check:]
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        started = vitals.Norms(gradients)
-        vitals.settle([started, *(check.norms for check in losses)])
-        return _Harm(any(check.norms.is_bad for check in losses), started.is_bad)
+        present = [gradient for p in self._parameters if (gradient := p.grad) is not None]
+        gradients = vitals.Reading(present, vitals.quickest)
+        vitals.settle([gradients, *(check.reading for check in losses)])
+        return _Harm(any(check.reading.is_bad for check in losses), gradients.is_bad)
 
     def _replay(self, start: _Start) -> None:
         steps = self._steps
@@ -126,7 +126,9 @@ class Guard:
             self._note(f"A replay stopped at {error}, which other ranks would not have answered.")
         except Exception as error:
             self._note(f"A replay stopped with {type(error).__name__}: {str(error)[:200]}")
-        if not is_reproduced and not any(c.norms.is_bad for c in steps.checks[start.first_check :]):
+        if not is_reproduced and not any(
+            check.reading.is_bad for check in steps.checks[start.first_check :]
+        ):
             steps.checks[start.first_check :] = originals
         self._hooks.safely("a replay", steps.publish)
 

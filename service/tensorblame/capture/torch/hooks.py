@@ -15,8 +15,8 @@ from torch.optim.optimizer import (
 )
 
 from tensorblame.capture.torch import internals
+from tensorblame.capture.torch.arguments import tensors_in
 from tensorblame.capture.torch.nodes import Phase, Place
-from tensorblame.capture.torch.op_info import tensors_in
 from tensorblame.capture.torch.ops import COMPILED, Ops
 from tensorblame.capture.torch.recorder import Recorder
 from tensorblame.capture.torch.steps import Steps
@@ -54,7 +54,7 @@ class Hooks:
         undo.enter_context(internals.on_compiled_call(self._compiled_call))
 
     def check_loss(self, roots: Any) -> None:
-        if losses := [root.detach() for root, _ in tensors_in((roots,)) if root.numel() == 1]:
+        if losses := [root.detach() for root in tensors_in((roots,)) if root.numel() == 1]:
             place = self.here(events.PHASE_FORWARD)
             self._steps.check(events.ROLE_LOSS, place, [""] * len(losses), losses)
 
@@ -80,7 +80,7 @@ class Hooks:
             if not state.loss_is_checked:
                 self.check_loss(roots)
             state.loss_is_checked = False
-            self.before_backward([root for root, _ in tensors_in((roots,))])
+            self.before_backward(tensors_in((roots,)))
             if self._steps.is_traced:
                 places.backward_site = self.here(events.PHASE_BACKWARD).site
 

@@ -1,7 +1,9 @@
 """Every private part of PyTorch that capture relies on. A test fails when one changes."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,14 +16,26 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 # Code whose frame on the stack says where an op is running.
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 BACKWARD_ENGINE = torch.autograd.graph._engine_run_backward.__code__
-# Between an op's caller and our handler.
-HANDLER_FRAMES = 1
 
 running_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 next_autograd_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 without_torch_function = torch._C.DisableTorchFunction
 # Inside a compiled function, such a one runs eagerly and is never itself compiled.
 uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+
+
+def op_caller() -> FrameType | None:
+    """For the mode's handler to call. A device's autograd thread has no Python frames."""
+    try:
+        return sys._getframe(3)
+    except ValueError:
+        return None
+
+
+def unwrapped(op: Any) -> Callable[..., Any]:
+    """An op without the Python method that only passes its call on."""
+    run: Callable[..., Any] = op._op if type(op) is torch._ops.OpOverload else op
+    return run
 
 
 def autograd_number(node: Any) -> int:

@@ -3,23 +3,25 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from tensorblame.capture.torch.internals import local_shard
+from tensorblame.capture.torch.forms import Outline
 from tensorblame.capture.torch.meter import Figures, Meter
 from tensorblame.client.outbox import Outbox
 from tensorblame.client.tally import GapTally
 from tensorblame.columns.codec import UNKNOWN
-from tensorblame.columns.traces import Layout, Layouts, Traces, blank_rows, health_from_counts
+from tensorblame.columns.traces import Layouts, Traces, blank_rows
 from tensorblame.v1 import events_pb2 as events
 
-_COLUMNS = ("node", "slot", "time_us", "layout", "size", "role")
+_COLUMNS = [
+    *("order", "node", "slot", "step", "time_us", "layout", "size", "input_count", "role"),
+    *("norm", "min", "max", "nan", "negative_inf", "positive_inf", "health"),
+]
+_FINITE = (0, 0, 0, events.HEALTH_FINITE)
 # A loop with no optimizer has no step to end it.
-_MOST_ROWS, _LONGEST_US = 50_000, 10_000_000
-_MOST_LAYOUTS = 4096
+_MOST_ROWS, _LONGEST_NS = 50_000, 10 * 10**9
 _GAP_SECONDS = 1.0
 _DISK_IS_SLOW = "Steps were dropped, because the spool's disk could not keep up."
 
@@ -35,8 +37,8 @@ class Traced(NamedTuple):
 
 UNTRACED = Traced(UNKNOWN, 0, 0, [])
 
-# The values of the columns, the figures, the inputs, and whether the tensor is sparse.
-_Entry = tuple[tuple[int, ...], Figures, Sequence[Traced], bool]
+# A trace, then its time, outline, inputs, role and norm.
+_Entry = tuple[Traced, int, Outline, Sequence[Traced], int, float]
 
 
 class Journal:
@@ -46,37 +48,27 @@ class Journal:
         self._first_order = 0
         # One append adds a trace, so Ctrl-C cannot leave half of one to spoil the rest.
         self._entries: list[_Entry] = []
-        # By order.
-        self.norms: dict[int, float] = {}
-        self._layouts = Layouts()
-        self._layout_cache: dict[tuple[Any, ...], tuple[int, int]] = {}
+        self.is_overdue = False
         self._gaps = GapTally()
         self._gaps_sent = time.monotonic()
         self._noted: set[str] = set()
-
-    @property
-    def is_overdue(self) -> bool:
-        entries = self._entries
-        return len(entries) > _MOST_ROWS or (
-            bool(entries) and entries[-1][0][2] - entries[0][0][2] > _LONGEST_US
-        )
 
     def add(
         self,
         node: int,
         slot: int,
-        tensor: torch.Tensor,
+        outline: Outline,
         figures: Figures,
         inputs: Sequence[Traced],
-        role: int = events.ROLE_UNSPECIFIED,
+        role: int,
+        norm: float,
     ) -> Traced:
-        tensor = local_shard(tensor)
-        key = (tensor.dtype, None if tensor.is_nested else tensor.shape, tensor.device)
-        layout, size = self._layout_cache.get(key) or self._add_layout(key)
-        order = self._first_order + len(self._entries)
-        row = (node, slot, time.time_ns() // 1000, layout, size, role)
-        self._entries.append((row, figures, tuple(inputs), tensor.layout is not torch.strided))
-        return tuple.__new__(Traced, (order, node, slot, figures))  # Skips a Python call.
+        entries, now = self._entries, time.time_ns()
+        order = self._first_order + len(entries)
+        traced = tuple.__new__(Traced, (order, node, slot, figures))  # Skips a Python call.
+        entries.append((traced, now, outline, inputs, role, norm))
+        self.is_overdue = len(entries) > _MOST_ROWS or now - entries[0][1] > _LONGEST_NS
+        return traced
 
     def note(self, kind: events.GapKind.ValueType, detail: str) -> None:
         """Counts a gap, at most once to a step."""
@@ -104,40 +96,33 @@ class Journal:
             self._outbox.add_traces(traces)
 
     def _take(self) -> Traces:
-        entries, norms, first_order = self._entries, self.norms, self._first_order
-        self._entries, self.norms, self._first_order = [], {}, first_order + len(entries)
-        values, figures, inputs, are_sparse = zip(*entries, strict=True) if entries else [()] * 4
-        sparse = np.array(are_sparse, np.bool_)
+        entries = self._entries
+        self._entries, self._first_order = [], self._first_order + len(entries)
+        self.is_overdue = False
+        return _table(entries, self.step)
 
-        rows = blank_rows(len(entries))
-        rows["order"], rows["step"] = np.arange(first_order, self._first_order), self.step
-        rows["input_count"] = list(map(len, inputs))
-        columns = np.array(values, np.int64).reshape(-1, len(_COLUMNS)).T
-        for name, column in zip(_COLUMNS, columns, strict=True):
-            rows[name] = column
-        rows["min"], rows["max"], *counts, counted = np.array(figures, float).reshape(-1, 6).T
-        # An expanded view repeats each of the elements that were counted.
-        repeats = np.maximum(rows["size"] // counted, 1)
-        repeats[sparse] = 1
-        for name, count in zip(("nan", "negative_inf", "positive_inf"), counts, strict=True):
-            rows[name] = np.where(count > 0, count * repeats, count)
-        health_from_counts(rows)
-        # Complex numbers have no order, and a sparse tensor's values leave out its zeros.
-        are_complex = np.array(["complex" in layout.dtype for layout in self._layouts], np.bool_)
-        rangeless = are_complex[rows["layout"]] | sparse
-        rows["min"][rangeless] = rows["max"][rangeless] = np.nan
-        rows["norm"][np.fromiter(norms, np.int64) - first_order] = list(norms.values())
 
-        orders = np.array([traced.order for each in inputs for traced in each], np.int64)
-        traces = Traces(rows, list(self._layouts), orders)
-        if len(self._layouts) > _MOST_LAYOUTS:
-            self._layouts, self._layout_cache = Layouts(), {}
-        return traces
+def _table(entries: list[_Entry], step: int) -> Traces:
+    layouts, values = Layouts(), []
+    for (order, node, slot, figures), time_ns, outline, inputs, role, norm in entries:
+        low, high, nan, negative, positive, _ = figures
+        if not outline.has_range:
+            low = high = math.nan
+        counts = _counts(figures, outline) if nan or negative or positive else _FINITE
+        when, layout = time_ns // 1000, layouts[outline.layout]
+        head = (order, node, slot, step, when, layout, outline.size, len(inputs), role)
+        values.append((*head, norm, low, high, *counts))
+    rows = blank_rows(len(entries))
+    rows[_COLUMNS] = values
+    orders = [traced.order for entry in entries for traced in entry[3]]
+    return Traces(rows, list(layouts), np.array(orders, np.int64))
 
-    def _add_layout(self, key: tuple[Any, ...]) -> tuple[int, int]:
-        dtype, shape, device = key
-        dims = None if shape is None else tuple(map(int, shape))
-        layout = Layout(str(dtype).removeprefix("torch."), dims, str(device))
-        found = self._layouts[layout], UNKNOWN if dims is None else math.prod(dims)
-        self._layout_cache[key] = found
-        return found
+
+def _counts(figures: Figures, outline: Outline) -> tuple[int, ...]:
+    """With the health, of a tensor that is not known to be finite."""
+    _, _, *counts, counted = figures
+    if counts[0] == UNKNOWN:
+        return UNKNOWN, UNKNOWN, UNKNOWN, events.HEALTH_UNSPECIFIED
+    # An expanded view repeats each of the elements that were counted.
+    repeats = 1 if outline.is_sparse else max(outline.size // counted, 1)
+    return *(int(count * repeats) for count in counts), events.HEALTH_NON_FINITE

@@ -1,10 +1,12 @@
 """Measures tensors. On an accelerator the figures stay there until `fetch`."""
 
+import array
 import logging
 import math
 from collections.abc import Callable
 
 import torch
+from torch import aminmax, float32
 
 from tensorblame.capture.torch.memory import distinct_elements
 
@@ -23,6 +25,7 @@ _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _NO_FIGURES_YET = (math.inf, -math.inf, 0, 0, 0)
 _TABLE_ROWS = 4096
+_MINUS_INF = -math.inf
 # Reading a figure on the CPU waits for nothing.
 _CPU_IS_FREE = True
 
@@ -36,12 +39,21 @@ class Meter:
         """With `wait`, figures are known at once on every device, at the price of a sync each."""
         self.wait = wait
         self._devices: dict[torch.device, DeviceTable] = {}
+        # The usual tensor's two ends land here, which saves making and reading two tensors.
+        self._ends = array.array("f", (0, 0))
+        with torch.inference_mode(False):
+            self._end_tensors = torch.frombuffer(self._ends, dtype=float32).unbind()
 
     def measure(self, tensor: torch.Tensor) -> Figures:
         """`tensor` is one that `readable` gave."""
         if not tensor.numel():
             return FINITE
-        tensor = distinct_elements(tensor)
+        if not tensor.is_contiguous():
+            tensor = distinct_elements(tensor)
+        if tensor.dtype is float32 and tensor.is_cpu and _CPU_IS_FREE:
+            aminmax(tensor, out=self._end_tensors)
+            low, high = self._ends
+            return _from_ends(tensor, low, high)
         if tensor.dtype not in _FLOATS and tensor.dtype not in _INTEGERS:
             if tensor.is_complex():
                 tensor = _worse_part(tensor)
@@ -50,7 +62,7 @@ class Meter:
             else:  # The 8-bit floats have few kernels of their own.
                 tensor = tensor.float()
         if self.wait or (tensor.is_cpu and _CPU_IS_FREE):
-            return _measure_now(tensor)
+            return _from_ends(tensor, *(end.item() for end in aminmax(tensor)))
         if (table := self._devices.get(tensor.device)) is None:
             table = self._devices[tensor.device] = DeviceTable(tensor.device)
         return table.measure(tensor)
@@ -102,7 +114,7 @@ def count_into(tensor: torch.Tensor, table: torch.Tensor, row: int) -> None:
 
 def _all_figures(tensor: torch.Tensor) -> list[torch.Tensor]:
     if not tensor.is_floating_point():
-        return [*torch.aminmax(tensor), *[tensor.new_zeros(())] * 3]
+        return [*aminmax(tensor), *[tensor.new_zeros(())] * 3]
     return [
         tensor.nan_to_num(math.inf, math.inf, math.inf).amin(),
         tensor.nan_to_num(-math.inf, -math.inf, -math.inf).amax(),
@@ -110,12 +122,13 @@ def _all_figures(tensor: torch.Tensor) -> list[torch.Tensor]:
     ]
 
 
-def _measure_now(tensor: torch.Tensor) -> Figures:
-    # One pass tells a sound tensor from a bad one, since a NaN takes over both ends.
-    ends = (tensor,) if tensor.dim() == 0 else torch.aminmax(tensor)
-    low, high = ends[0].item(), ends[-1].item()
-    if -math.inf < low <= high < math.inf:
+def _from_ends(tensor: torch.Tensor, low: float, high: float) -> Figures:
+    """Its two ends tell a sound tensor from a bad one, since a NaN takes over both."""
+    if low > _MINUS_INF and high < math.inf:
         return [low, high, 0, 0, 0, 1]
+    if low == _MINUS_INF < high < math.inf:  # Masked, as in every attention layer.
+        low = tensor.nan_to_num(neginf=math.inf).amin().item()
+        return [low, high, 0, tensor.isneginf().count_nonzero().item(), 0, tensor.numel()]
     return [*_tidied([figure.item() for figure in _all_figures(tensor)]), tensor.numel()]
 
 

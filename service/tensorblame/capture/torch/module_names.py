@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Sequence
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorblame.capture.torch.internals import is_wrapper
 
@@ -14,16 +13,15 @@ class ModuleNames:
     """A path starts with its outermost module's class: "GPT2Model.h.0.attn"."""
 
     def __init__(self) -> None:
-        # By id, since a module may define equality, and with a reference that tells a reused id.
-        self._paths: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+        # Of modules and parameters. By id, since both define equality, and dropped when they die.
+        self._paths: dict[int, tuple[weakref.ref[object], str]] = {}
         self._roots: weakref.WeakValueDictionary[str, torch.nn.Module] = (
             weakref.WeakValueDictionary()
         )
-        self._parameters = WeakIdKeyDictionary()
 
-    def known(self, module: torch.nn.Module) -> str | None:
-        entry = self._paths.get(id(module))
-        return entry[1] if entry and entry[0]() is module else None
+    def known(self, part: torch.nn.Module | torch.Tensor) -> str | None:
+        entry = self._paths.get(id(part))
+        return entry[1] if entry and entry[0]() is part else None
 
     def path(self, calls: Sequence[torch.nn.Module]) -> str:
         """Of the last in a chain of calls. One that is no attribute of its caller goes by class."""
@@ -49,12 +47,9 @@ class ModuleNames:
         for path, module in root.named_modules(prefix=name):
             self._add(module, path)
         for path, parameter in root.named_parameters(prefix=name):
-            self._parameters.setdefault(parameter, path)
+            if self.known(parameter) is None:
+                self._add(parameter, path)
 
-    def parameter(self, parameter: torch.Tensor) -> str | None:
-        name: str | None = self._parameters.get(parameter)
-        return name
-
-    def _add(self, module: torch.nn.Module, path: str) -> None:
-        paths, key = self._paths, id(module)
-        paths[key] = (weakref.ref(module, lambda _: paths.pop(key, None)), path)
+    def _add(self, part: object, path: str) -> None:
+        paths, key = self._paths, id(part)
+        paths[key] = (weakref.ref(part, lambda _: paths.pop(key, None)), path)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from tensorblame.capture.torch.journal import Traced
@@ -29,8 +30,13 @@ class Node:
     place: "Place"
     is_defined: bool = False
 
+    @cached_property
+    def backward_place(self) -> "Place":
+        """Of the ops that differentiate it."""
+        return Place(self.place.site, events.PHASE_BACKWARD, self, f"{self.name}/backward")
 
-@dataclass(slots=True)
+
+@dataclass(frozen=True, slots=True)
 class Place:
     site: Site
     phase: Phase
@@ -40,34 +46,46 @@ class Place:
     scope: str = ""
 
 
+@dataclass(slots=True)
+class _Rounds:
+    """The nodes of one op at one place, and how many of them a pass has used."""
+
+    nodes: list[Node]
+    most: int
+    used: int = 0
+    in_pass: int = 0
+
+
 class Nodes:
     """A node is an op at one place: the nth there since the last step or backward pass ended."""
 
     def __init__(self, emit: Callable[[events.Node], None]) -> None:
         self._emit = emit
-        self._nodes: dict[tuple[Any, ...], list[Node]] = {}
-        self._rounds: dict[tuple[Any, ...], int] = {}
+        self._rounds: dict[tuple[Any, ...], _Rounds] = {}
+        self._named: dict[tuple[Any, ...], Node] = {}
         self._names: Counter[str] = Counter()
+        self._pass = 0
 
     def restart(self) -> None:
-        self._rounds.clear()
+        self._pass += 1
 
     def next(self, place: Place, op_type: str, variant: str = "", counted: bool = True) -> Node:
         key = (place.site, place.phase, place.forward, op_type, variant)
-        nth = self._rounds.get(key, 0)
-        if counted and nth + 1 < _MOST_ROUNDS[place.phase]:
-            self._rounds[key] = nth + 1
-        rounds = self._nodes.get(key) or self._nodes.setdefault(key, [])
-        if nth == len(rounds):
+        if (rounds := self._rounds.get(key)) is None:
+            rounds = self._rounds[key] = _Rounds([], _MOST_ROUNDS[place.phase])
+        nth = rounds.used if rounds.in_pass == self._pass else 0
+        if counted and nth + 1 < rounds.most:
+            rounds.used, rounds.in_pass = nth + 1, self._pass
+        if nth == len(rounds.nodes):
             stem = f"{place.scope or place.site.scope}/{op_type.strip('_')}"
-            rounds.append(self._new(place, op_type, stem, variant, nth))
-        return rounds[nth]
+            rounds.nodes.append(self._new(place, op_type, stem, variant, nth))
+        return rounds.nodes[nth]
 
     def named(self, place: Place, op_type: str, name: str) -> Node:
         key = (place.site, place.phase, op_type, name)
-        if key not in self._nodes:
-            self._nodes[key] = [self._new(place, op_type, name, name, 0)]
-        return self._nodes[key][0]
+        if (node := self._named.get(key)) is None:
+            node = self._named[key] = self._new(place, op_type, name, name, 0)
+        return node
 
     def define(
         self, node: Node, inputs: Sequence[Traced], device: str, attributes: Mapping[str, str]

@@ -1,12 +1,14 @@
 """What an op reads and writes, worked out once from its schema."""
 
 import enum
-import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from tensorblame.capture.torch import internals
 
 
 class Kind(enum.Enum):
@@ -39,8 +41,11 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")
 Argument = tuple[int, str]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class OpInfo:
+    op: Any
+    # The quickest way to call it.
+    run: Callable[..., Any]
     name: str
     kind: Kind
     reads: tuple[Argument, ...] | None = None  # None for all.
@@ -51,11 +56,10 @@ class OpInfo:
     is_listwise: bool = False
 
 
-@functools.cache
 def op_info(op: Any) -> OpInfo:
     schema = getattr(op, "_schema", None)
     if schema is None:  # A higher-order op, such as `cond`.
-        return OpInfo(op.name(), Kind.COMPUTE)
+        return OpInfo(op, op, op.name(), Kind.COMPUTE)
     namespace, _, name = schema.name.partition("::")
     kind = _kind(op, namespace, name)
     reads, writes, scalars = [], [], []
@@ -74,6 +78,8 @@ def op_info(op: Any) -> OpInfo:
         if not argument.is_out and not (place == 0 and _OVERWRITES.fullmatch(name)):
             reads.append(key)
     return OpInfo(
+        op,
+        internals.unwrapped(op),
         name if namespace == "aten" else f"{namespace}.{name}",
         kind,
         tuple(reads),
@@ -100,20 +106,3 @@ def _kind(op: Any, namespace: str, name: str) -> Kind:
     ):
         return Kind.VIEW
     return Kind.COMPUTE
-
-
-def pick(which: tuple[Argument, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    given = len(args)
-    return [args[place] if place < given else kwargs.get(name) for place, name in which]
-
-
-def tensors_in(values: Any, place: int | None = None) -> list[tuple[torch.Tensor, int | None]]:
-    """The tensors among arguments or results, each with its place in its list, if it is in one."""
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append((value, place))
-        elif isinstance(value, list | tuple):
-            for index, element in enumerate(value):
-                found += tensors_in((element,), index)
-    return found

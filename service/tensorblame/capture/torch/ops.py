@@ -1,22 +1,23 @@
 """Records each op: its node, the traces that it read, and a trace of each tensor that it wrote."""
 
 import contextlib
-import math
 import re
-import sys
-from collections import defaultdict
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 
 from tensorblame.capture.settings import Settings
-from tensorblame.capture.torch import internals
+from tensorblame.capture.torch import arguments, internals
+from tensorblame.capture.torch.arguments import Args, Keywords, pick, tensors_in
+from tensorblame.capture.torch.forms import form_of, outline_of
 from tensorblame.capture.torch.journal import Traced
 from tensorblame.capture.torch.memory import readable
-from tensorblame.capture.torch.meter import UNMEASURED, is_bad
+from tensorblame.capture.torch.meter import UNMEASURED, Figures, is_bad
 from tensorblame.capture.torch.nodes import Node, Place
-from tensorblame.capture.torch.op_info import Kind, OpInfo, op_info, pick, tensors_in
+from tensorblame.capture.torch.op_info import Kind, OpInfo, op_info
 from tensorblame.capture.torch.recorder import Recorder
 from tensorblame.v1 import events_pb2 as events
 
@@ -25,10 +26,9 @@ COMPILED = (
     "to replay a bad one eagerly, or set TORCHDYNAMO_DISABLE=1."
 )
 _FILTERED = "Ops outside the `modules` and `ops` filters were not traced."
-_SCALARS = (bool, int, float, str, torch.dtype)
-
-# A tensor, and its place in its list if it is in one.
-Found = tuple[torch.Tensor, int | None]
+_UNREADABLE = "Nested, quantized and custom tensors were not measured."
+# Looking up an enum's member is slow, and this file's code runs for every op.
+_COMPUTE, _VIEW, _COLLECTIVE, _IGNORED = Kind.COMPUTE, Kind.VIEW, Kind.COLLECTIVE, Kind.IGNORED
 
 
 class CollectiveInReplayError(Exception):
@@ -39,10 +39,16 @@ class CollectiveInReplayError(Exception):
 class _Call:
     info: OpInfo
     node: Node
-    read: list[Found]
+    read: list[torch.Tensor]
     inputs: list[Traced]
     # Copies of the inputs that the op overwrites, in case it turns out to be a fault.
     saved: dict[int, torch.Tensor]
+    # Of a listwise op: by an output's id, which of the inputs are its own.
+    sources: dict[int, list[int]] | None = None
+
+    def inputs_of(self, output: torch.Tensor) -> list[Traced]:
+        own = self.sources.get(id(output)) if self.sources else None
+        return self.inputs if own is None else [self.inputs[at] for at in own]
 
 
 class Ops:
@@ -51,7 +57,10 @@ class Ops:
         self._modules = re.compile(settings.modules) if settings.modules else None
         self._op_types = re.compile(settings.ops) if settings.ops else None
         self._keeps_faults = settings.fault_values
+        self._may_use_cuda = torch.backends.cuda.is_built()
         self._faults_kept: set[Node] = set()
+        # By id, since an op's own hash is Python code.
+        self._infos: dict[int, OpInfo] = {}
         self.is_active = True
         # During a replay, what is to be undone after it.
         self.replay: contextlib.ExitStack | None = None
@@ -60,9 +69,10 @@ class Ops:
     def is_replaying(self) -> bool:
         return self.replay is not None
 
-    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handle(self, op: Any, args: Args, kwargs: Keywords) -> Any:
         recorder = self._recorder
-        if not self.is_active or (info := op_info(op)).kind is Kind.IGNORED:
+        info = self._infos.get(id(op)) or self._infos.setdefault(id(op), op_info(op))
+        if not self.is_active or info.kind is _IGNORED:
             return op(*args, **kwargs)
         if internals.modes_beneath():  # Our ops must not end up in an exported graph.
             recorder.lineage.distrust()
@@ -77,115 +87,123 @@ class Ops:
         call = None
         with recorder.lock:
             try:
-                frame = sys._getframe(internals.HANDLER_FRAMES).f_back
-                if place := self._place(frame, info):
+                if place := self._place(internals.op_caller(), info):
                     call = self._before(place, info, args, kwargs)
             except Exception as error:
                 recorder.failed(info.name, error)
         if call and recorder.stopwatch:
             result = recorder.stopwatch.time(call.node.id, op, args, kwargs)
         else:
-            result = op(*args, **kwargs)
+            result = info.run(*args, **kwargs)
         with recorder.lock:
             try:
-                outputs = _outputs(info, args, kwargs, result)
                 if call:
-                    self._after(call, outputs, args, kwargs)
+                    self._after(call, args, kwargs, result)
                 elif info.kind is not Kind.VIEW:
-                    self._pass_over(outputs)
+                    self._pass_over(arguments.outputs(info, args, kwargs, result))
             except Exception as error:
                 recorder.failed(info.name, error)
         return result
 
-    def _place(self, frame: Any, info: OpInfo) -> Place | None:
+    def _place(self, frame: FrameType | None, info: OpInfo) -> Place | None:
         """None for an op that is not to be traced."""
-        journal = self._recorder.journal
         # A kernel of ours must not become part of the user's CUDA graph.
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        is_capturing = self._may_use_cuda and _is_capturing_cuda_graph()
         place = None if is_capturing else self._recorder.places.of_op(frame)
         if place is None:
-            journal.note(events.GAP_KIND_HIDDEN, COMPILED)
+            self._recorder.journal.note(events.GAP_KIND_HIDDEN, COMPILED)
             self._recorder.lineage.distrust()
         elif (self._modules and not self._modules.search(place.site.module)) or (
             self._op_types and not self._op_types.search(info.name)
         ):
-            journal.note(events.GAP_KIND_SKIPPED, _FILTERED)
+            self._recorder.journal.note(events.GAP_KIND_SKIPPED, _FILTERED)
             return None
         return place
 
-    def _before(
-        self, place: Place, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> _Call:
-        recorder = self._recorder
-        given = (*args, *kwargs.values()) if info.reads is None else pick(info.reads, args, kwargs)
-        read = tensors_in(given)
+    def _before(self, place: Place, info: OpInfo, args: Args, kwargs: Keywords) -> _Call:
+        recorder, kind = self._recorder, info.kind
+        read = arguments.inputs(info, args, kwargs)
         inputs: list[Traced] = []
-        if info.kind is Kind.COMPUTE:
-            inputs = [recorder.read(tensor, place) for tensor, _ in read]
-        elif info.kind is Kind.COLLECTIVE:
+        if kind is _COMPUTE:
+            for tensor in read:
+                inputs.append(recorder.lineage.known(tensor) or recorder.read_anew(tensor, place))
+        elif kind is _COLLECTIVE:
             # Some of its arguments are only room for the result, so none is measured.
-            for tensor, _ in read:
-                if (memory := readable(tensor)) is not None:
-                    inputs += recorder.lineage.peek(memory)[1]
+            for memory in map(readable, read):
+                if memory is not None:
+                    inputs += recorder.lineage.peek(memory, form_of(memory))[1]
 
-        has_autograd = torch.is_grad_enabled()
-        node = recorder.nodes.next(
-            place,
-            info.name,
-            variant=_constant(info, args, kwargs) if info.is_fill else "",
-            # Without autograd nothing marks the end of a pass, as in an evaluation loop.
-            counted=has_autograd or place.phase != events.PHASE_FORWARD,
-        )
-        recorder.places.ran(node, has_autograd and any(tensor.requires_grad for tensor, _ in read))
+        variant = arguments.constant(info, args, kwargs) if info.is_fill else ""
+        has_autograd = is_grad_enabled()
+        # Without autograd nothing marks the end of a pass, as in an evaluation loop.
+        is_counted = has_autograd or place.phase != events.PHASE_FORWARD
+        node = recorder.nodes.next(place, info.name, variant, is_counted)
+        if has_autograd or place.phase != events.PHASE_OPTIMIZER:
+            recorder.places.ran(node, read)
         saved = {}
-        if self._keeps_faults and info.kind is Kind.COMPUTE:
-            for tensor, _ in tensors_in(pick(info.writes, args, kwargs)):
+        if self._keeps_faults and kind is _COMPUTE:
+            for tensor in tensors_in(pick(info.writes, args, kwargs)):
                 if (memory := readable(tensor)) is not None and recorder.values.fits(memory):
                     saved[id(tensor)] = memory.clone()
         return _Call(info, node, read, inputs, saved)
 
-    def _after(
-        self, call: _Call, outputs: list[Found], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        recorder, info, node = self._recorder, call.info, call.node
-        by_index = _inputs_by_index(call) if info.is_listwise else None
-        for slot, (tensor, index) in enumerate(outputs):
-            memory = readable(tensor)
-            figures, inputs = UNMEASURED, call.inputs
-            if info.kind is Kind.VIEW and memory is not None:
-                same, inputs = recorder.lineage.peek(memory)
-                figures = same.figures if same else UNMEASURED
-            elif info.kind in (Kind.COMPUTE, Kind.LIFT):
-                figures = recorder.measure(tensor, memory)
+    def _after(self, call: _Call, args: Args, kwargs: Keywords, result: Any) -> None:
+        recorder, info = self._recorder, call.info
+        outputs = arguments.outputs(info, args, kwargs, result)
+        if not call.node.is_defined:
+            self._define(call, outputs, arguments.attributes(info, args, kwargs))
+        if info.is_listwise and info.kind is _COMPUTE:
+            call.sources = arguments.sources_in_lists(info, args, kwargs, result)
+        for slot, tensor in enumerate(outputs):
+            if (memory := readable(tensor)) is None:
+                self._add_unreadable(call, slot, tensor)
+                continue
+            form = form_of(memory)
+            outline = form.outline if memory is tensor else outline_of(tensor)
+            if info.kind is _VIEW:
+                figures, inputs = recorder.lineage.peek(memory, form)
+                traced = recorder.add(call.node, slot, tensor, outline, figures, inputs)
+                if figures is not UNMEASURED:
+                    recorder.lineage.alias(memory, form, traced)
+            elif info.kind is _COMPUTE or info.kind is Kind.LIFT:
+                figures = recorder.meter.measure(memory)
                 if is_bad(figures) and not info.is_fill:
                     self._look_into(call, outputs, figures)
-                if by_index is not None and index is not None:
-                    inputs = [call.inputs[at] for at in sorted(by_index[index] + by_index[None])]
-            if not node.is_defined:
-                recorder.define(
-                    node, call.inputs or inputs, tensor, _attributes(info, args, kwargs)
-                )
-            traced = recorder.add(node, slot, tensor, figures, inputs)
-            if memory is None:
-                continue
-            if info.kind is Kind.BLANK:
-                recorder.lineage.allocate(memory)
-            elif info.kind is not Kind.VIEW:
-                recorder.lineage.write(memory, traced, is_shared=info.kind is Kind.LIFT)
-            elif figures is not UNMEASURED:
-                recorder.lineage.alias(memory, traced)
-        if not node.is_defined:
-            recorder.define(node, call.inputs, None, _attributes(info, args, kwargs))
+                inputs = call.inputs_of(tensor) if call.sources else call.inputs
+                traced = recorder.add(call.node, slot, tensor, outline, figures, inputs)
+                recorder.lineage.write(memory, form, traced, is_shared=info.kind is not _COMPUTE)
+            else:
+                traced = recorder.add(call.node, slot, tensor, outline, UNMEASURED, call.inputs)
+                if info.kind is _COLLECTIVE:
+                    recorder.lineage.write(memory, form, traced, is_shared=False)
+                else:
+                    recorder.lineage.allocate(memory)
         if recorder.journal.is_overdue:
             recorder.publish()
 
-    def _look_into(self, call: _Call, outputs: list[Found], figures: list[float]) -> None:
+    def _define(self, call: _Call, outputs: list[torch.Tensor], attributes: dict[str, str]) -> None:
+        inputs, device = call.inputs, ""
+        if outputs:
+            device = outline_of(outputs[0]).layout.device
+            if call.info.kind is _VIEW and (memory := readable(outputs[0])) is not None:
+                _, inputs = self._recorder.lineage.peek(memory, form_of(memory))
+        self._recorder.nodes.define(call.node, inputs, device, attributes)
+
+    def _add_unreadable(self, call: _Call, slot: int, tensor: torch.Tensor) -> None:
+        recorder = self._recorder
+        if call.info.kind in (_COMPUTE, Kind.LIFT) and not tensor.is_meta:
+            recorder.journal.note(events.GAP_KIND_HIDDEN, _UNREADABLE)
+        inputs = call.inputs_of(tensor)
+        recorder.add(call.node, slot, tensor, outline_of(tensor), UNMEASURED, inputs)
+
+    def _look_into(self, call: _Call, outputs: list[torch.Tensor], figures: Figures) -> None:
         """Spends a little more on the rare op that makes a bad value out of better ones."""
         recorder = self._recorder
         known = [traced.figures for traced in call.inputs if traced.figures]
         if not any(map(is_bad, known)):
             # NumPy, or another thread, may have written to an input since it was measured.
-            for index, (tensor, _) in enumerate(call.read[: len(call.inputs)]):
+            call.inputs = call.inputs.copy()  # An earlier output's trace holds that list.
+            for index, tensor in enumerate(call.read[: len(call.inputs)]):
                 memory = readable(tensor)
                 if memory is None or not memory.is_cpu or call.info.writes:
                     continue
@@ -196,63 +214,17 @@ class Ops:
             return  # It passes on what it was given.
         if self._keeps_faults and call.node not in self._faults_kept:
             self._faults_kept.add(call.node)
-            written = {id(tensor) for tensor, _ in outputs}
-            for (tensor, _), traced in zip(call.read, call.inputs, strict=False):
+            written = set(map(id, outputs))
+            for tensor, traced in zip(call.read, call.inputs, strict=False):
                 memory = call.saved.get(id(tensor)) if id(tensor) in written else readable(tensor)
                 if memory is not None:
                     recorder.values.keep(traced, memory)
 
-    def _pass_over(self, outputs: list[Found]) -> None:
-        for tensor, _ in outputs:
-            if (memory := readable(tensor)) is not None:
+    def _pass_over(self, outputs: list[torch.Tensor]) -> None:
+        for memory in map(readable, outputs):
+            if memory is not None:
                 self._recorder.lineage.write_unobserved(memory)
 
 
-def _outputs(
-    info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-) -> list[Found]:
-    """What the op returned, and what else it wrote to."""
-    if isinstance(result, torch.Tensor):
-        outputs: list[Found] = [(result, None)]
-        if len(info.writes) == 1 and args and info.writes[0][0] == 0 and args[0] is result:
-            return outputs
-    else:
-        outputs = tensors_in(result if isinstance(result, tuple) else (result,))
-    if info.writes:
-        returned = {id(tensor) for tensor, _ in outputs}
-        written = tensors_in(pick(info.writes, args, kwargs))
-        outputs += [found for found in written if id(found[0]) not in returned]
-    return outputs
-
-
-def _inputs_by_index(call: _Call) -> dict[int | None, list[int]]:
-    """For each place in a list op's lists, which inputs lie there. Under None, those in no list."""
-    found = defaultdict(list)
-    for at, (_, index) in enumerate(call.read):
-        found[index].append(at)
-    return found
-
-
-def _constant(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """The NaN or infinity that the program asks a fill to write, if it does."""
-    for value in pick(info.scalars, args, kwargs):
-        if isinstance(value, float) and not math.isfinite(value):
-            return str(value)
-    return ""
-
-
-def _attributes(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
-    which = (*info.scalars, *(info.reads or ()))  # A number can stand in for a tensor.
-    attributes = {
-        name: str(value)
-        for (_, name), value in zip(which, pick(which, args, kwargs), strict=True)
-        if isinstance(value, _SCALARS)
-        or (
-            isinstance(value, list) and len(value) <= 8 and all(type(each) is int for each in value)
-        )
-    }
-    if info.is_fill and (constant := _constant(info, args, kwargs)):
-        attributes["constant"] = constant
-    if (autograd_node := internals.running_autograd_node()) is not None:
-        attributes["autograd_node"] = autograd_node.name()
-    return attributes
+def _is_capturing_cuda_graph() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,13 +1,16 @@
 """Says which line and phase an op belongs to. A backward op belongs to its forward op's line."""
 
+import functools
 import threading
+from collections import defaultdict
 from types import FrameType
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from tensorblame.capture.torch import internals
 from tensorblame.capture.torch.nodes import Node, Place
-from tensorblame.capture.torch.sites import Site, Sites
+from tensorblame.capture.torch.sites import Site, Sites, is_engine, outward
 from tensorblame.v1 import events_pb2 as events
 
 # A graph seldom outlives its step, so far fewer forward ops are remembered from steps gone by.
@@ -23,14 +26,14 @@ class _ForwardOps:
         self._next = internals.next_autograd_number()
         self._last: Node | None = None
 
-    def add(self, node: Node, needs_gradient: bool) -> None:
+    def add(self, node: Node, read: list[torch.Tensor]) -> None:
         upto = internals.next_autograd_number()
         if upto != self._next:
             # An op's autograd node is made just before it runs. Any other that is new was made just
             # after the op before, as for a write in place to a view.
             if self._last and upto - self._next <= 4:
                 self._recent.update(dict.fromkeys(range(self._next, upto), self._last))
-            if needs_gradient:
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read):
                 self._recent[upto - 1] = node
             self.age(_MOST_IN_A_STEP)
         self._next, self._last = upto, node
@@ -47,7 +50,8 @@ class Places:
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         self._main = _ForwardOps()
-        self._by_thread = {threading.get_ident(): self._main}
+        self._by_thread = defaultdict(_ForwardOps, {threading.get_ident(): self._main})
+        self._place = functools.cache(Place)
         # Set by the hooks: the optimizer that is running, and where backward was called.
         self.optimizer = ""
         self.backward_site: Site | None = None
@@ -71,39 +75,36 @@ class Places:
         if position.is_compiled and not self.sees_compiled_code:
             return None
         assert position.site
-        if self.optimizer:
-            return Place(position.site, events.PHASE_OPTIMIZER, scope=self.optimizer)
+        if self.optimizer or position.is_updating:
+            return self._place(position.site, events.PHASE_OPTIMIZER, None, self.optimizer)
         if position.is_under_engine and self.backward_site:  # A callback at the end of the pass.
-            return Place(self.backward_site, events.PHASE_BACKWARD, scope="backward")
-        return Place(position.site, events.PHASE_FORWARD)
+            return self._place(self.backward_site, events.PHASE_BACKWARD, None, "backward")
+        return self._place(position.site, events.PHASE_FORWARD)
 
-    def ran(self, node: Node, needs_gradient: bool) -> None:
-        thread = threading.get_ident()
-        if thread not in self._by_thread:
-            self._by_thread[thread] = _ForwardOps()
-        self._by_thread[thread].add(node, needs_gradient)
+    def ran(self, node: Node, read: list[torch.Tensor]) -> None:
+        self._by_thread[threading.get_ident()].add(node, read)
 
     def _in_backward(self, frame: FrameType | None, autograd_node: object) -> Place | None:
-        # `autograd.grad` passes no hook of ours, so its caller is found on the stack.
-        caller = self.backward_site or self._engine_caller(frame)
-        position = self._sites.position(frame, within=caller)
-        if position.is_compiled and not self.sees_compiled_code:
-            return None
-        if position.site:  # A custom function, a hook, or a checkpoint that runs its part again.
-            is_forward = position.is_recomputing and torch.is_grad_enabled()
-            return Place(
-                position.site, events.PHASE_FORWARD if is_forward else events.PHASE_BACKWARD
-            )
-        ops = self._by_thread.get(threading.get_ident()) if position.is_under_engine else self._main
-        is_custom = isinstance(autograd_node, torch.autograd.function.BackwardCFunction)
-        forward = (
-            ops.get(internals.autograd_number(autograd_node)) if ops and not is_custom else None
-        )
-        if forward is None:
-            return Place(caller, events.PHASE_BACKWARD, scope="backward")
-        return Place(forward.place.site, events.PHASE_BACKWARD, forward, f"{forward.name}/backward")
+        # As a rule, no Python code lies between the engine and the op.
+        is_under_engine = frame is not None
+        if frame is not None and not is_engine(frame):
+            position = self._sites.position(frame, within=self._backward_caller(frame))
+            if position.is_compiled and not self.sees_compiled_code:
+                return None
+            if position.site:  # A custom function, a hook, or a checkpoint that runs again.
+                is_forward = position.is_recomputing and torch.is_grad_enabled()
+                phase = events.PHASE_FORWARD if is_forward else events.PHASE_BACKWARD
+                return self._place(position.site, phase)
+            is_under_engine = position.is_under_engine
+        if not isinstance(autograd_node, BackwardCFunction):
+            ops = self._by_thread[threading.get_ident()] if is_under_engine else self._main
+            if forward := ops.get(internals.autograd_number(autograd_node)):
+                return forward.backward_place
+        return self._place(self._backward_caller(frame), events.PHASE_BACKWARD, None, "backward")
 
-    def _engine_caller(self, frame: FrameType | None) -> Site:
-        while frame is not None and frame.f_code is not internals.BACKWARD_ENGINE:
-            frame = frame.f_back
-        return self.call_site(frame and frame.f_back)
+    def _backward_caller(self, frame: FrameType | None) -> Site:
+        if self.backward_site:
+            return self.backward_site
+        # `autograd.grad` passes no hook of ours, so its caller is found on the stack.
+        engine = next(filter(is_engine, outward(frame)), None)
+        return self.call_site(engine and engine.f_back)

@@ -1,13 +1,15 @@
 """The parts that ops and vitals both record with."""
 
 import logging
+import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from tensorblame.capture.settings import Settings
 from tensorblame.capture.torch.extras import Stopwatch, Values
+from tensorblame.capture.torch.forms import Outline, outline_of
 from tensorblame.capture.torch.journal import UNTRACED, Journal, Traced
 from tensorblame.capture.torch.lineage import UNOBSERVED, Lineage
 from tensorblame.capture.torch.memory import readable
@@ -39,64 +41,44 @@ class Recorder:
         self.compiled_call: Place | None = None
         self._has_failed = False
 
-    def measure(self, tensor: torch.Tensor, memory: torch.Tensor | None) -> Figures:
-        """`memory` is what `readable` gave for the tensor."""
-        if memory is None:
-            if not tensor.is_meta:
-                self.journal.note(
-                    events.GAP_KIND_HIDDEN,
-                    "Nested, quantized and custom tensors were not measured.",
-                )
-            return UNMEASURED
-        return self.meter.measure(memory)
-
     def add(
         self,
         node: Node,
         slot: int,
         tensor: torch.Tensor,
+        outline: Outline,
         figures: Figures,
         inputs: Sequence[Traced],
         role: int = events.ROLE_UNSPECIFIED,
+        norm: float = math.nan,
     ) -> Traced:
         if not node.is_defined:
-            self.define(node, inputs, tensor, {})
-        traced = self.journal.add(node.id, slot, tensor, figures, inputs, role)
-        if self.values.selects(node.name, slot) and figures is not UNMEASURED:
-            memory = readable(tensor)
-            if memory is not None and tensor.layout is torch.strided:
-                self.values.keep(traced, memory)
+            self.nodes.define(node, inputs, outline.layout.device, {})
+        traced = self.journal.add(node.id, slot, outline, figures, inputs, role, norm)
+        if self.values.pattern and figures is not UNMEASURED:
+            self.values.keep_if_selected(f"{node.name}:{slot}", traced, tensor)
         return traced
-
-    def define(
-        self,
-        node: Node,
-        inputs: Sequence[Traced],
-        tensor: torch.Tensor | None,
-        attributes: Mapping[str, str],
-    ) -> None:
-        self.nodes.define(node, inputs, "" if tensor is None else str(tensor.device), attributes)
 
     def read(self, tensor: torch.Tensor, place: Place) -> Traced:
         """The trace of a tensor's present contents. If none has them, one is made at `place`."""
-        if (memory := readable(tensor)) is None:
-            return UNTRACED
-        return self.lineage.known(memory) or self._read_anew(tensor, memory, place)
+        return self.lineage.known(tensor) or self.read_anew(tensor, place)
 
-    def _read_anew(self, tensor: torch.Tensor, memory: torch.Tensor, place: Place) -> Traced:
+    def read_anew(self, tensor: torch.Tensor, place: Place) -> Traced:
         def observe(
             op_type: str, memory: torch.Tensor, writes: Sequence[Traced], figures: Figures | None
         ) -> Traced:
             at = self.compiled_call if op_type == UNOBSERVED and self.compiled_call else place
-            name = self.modules.parameter(tensor)
+            name = self.modules.known(tensor)
             node = (
                 self.nodes.named(at, op_type, name)
                 if name
                 else self.nodes.next(at, op_type, counted=torch.is_grad_enabled())
             )
-            return self.add(node, 0, memory, figures or self.meter.measure(memory), writes)
+            figures = figures or self.meter.measure(memory)
+            return self.add(node, 0, memory, outline_of(memory), figures, writes)
 
-        return self.lineage.read(memory, observe)
+        memory = readable(tensor)
+        return UNTRACED if memory is None else self.lineage.read(memory, observe)
 
     def publish(self, is_last: bool = False) -> None:
         if self.stopwatch:

@@ -1,5 +1,7 @@
 """Reads the Python stack, to say where in the program an op is running."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
@@ -15,6 +17,10 @@ _OURS = tuple(str(Path(tensorblame.__file__).parent / part) for part in ("captur
 _PLUMBING = ("torch/_dynamo/eval_frame.py", "torch/_compile.py", "<frozen runpy>")
 # The one line that starts a spawned process.
 _STARTER = "<string>"
+_NOTE = "<tensorblame call>"
+# Where PyTorch prepares gradients for an update, outside any optimizer.
+_CLIPPING, _SCALER = "torch/nn/utils/clip_grad.py", "torch/amp/grad_scaler.py"
+_SCALER_UPDATES = ("GradScaler.unscale_", "GradScaler.step", "GradScaler.update")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +34,7 @@ class Site:
     scope: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Position:
     # None when no Python code lies between the autograd engine and the op.
     site: Site | None
@@ -36,12 +42,15 @@ class Position:
     # The backward pass was started on this thread. A device's thread has no frames but a hook's.
     is_under_engine: bool
     is_recomputing: bool
+    # Gradients are being clipped or unscaled, or the loss scale is being updated.
+    is_updating: bool
 
 
 class Sites:
     def __init__(self, sources: SourceRegistry, modules: ModuleNames) -> None:
         self._sources, self._modules = sources, modules
         self._positions: dict[tuple[Any, ...], Position] = {}
+        self._calls: dict[tuple[Any, ...], object] = {}
         self._sites: dict[tuple[int, str], Site] = {}
         # Held, so that their ids in the keys above stay theirs.
         self._codes: dict[int, CodeType] = {}
@@ -51,43 +60,43 @@ class Sites:
 
         This runs for every op, so it makes only a key. No frame is kept: it would keep its tensors.
         """
-        key: list[Any] = [within]
-        frame, module = start, None
-        while frame is not None:
-            code = frame.f_code
-            if code is internals.BACKWARD_ENGINE:
-                key.append(None)
-                break
-            key += (id(code), frame.f_lasti)
-            if module is None and code is internals.MODULE_CALL:
-                module = self._modules.known(frame.f_locals["self"]) or self._module_path(frame)
-            frame = frame.f_back
-        key.append(module)
-        whole = tuple(key)
-        if (found := self._positions.get(whole)) is None:
-            found = self._positions[whole] = self._describe(start, frame, within, module)
+        key = self._key(start, within)
+        if (found := self._positions.get(key)) is None:
+            found = self._positions[key] = self._describe(start, within)
         return found
 
-    def _module_path(self, frame: FrameType | None) -> str:
-        calls = []
+    def _key(self, frame: FrameType | None, head: object) -> tuple[Any, ...]:
+        key = [head]
         while frame is not None:
-            if frame.f_code is internals.MODULE_CALL:
-                calls.append(frame.f_locals["self"])
+            if (code := frame.f_code) is internals.MODULE_CALL:
+                key.append(frame.f_locals.get(_NOTE) or self._note_call(frame))
+                break
+            key += (id(code), frame.f_lasti)
             frame = frame.f_back
+        return tuple(key)
+
+    def _note_call(self, frame: FrameType) -> object:
+        """Leaves a token among the locals of a module's call, to stand for all frames from it out.
+
+        Those cannot move until it returns, so an op's cost does not grow with the stack's depth.
+        """
+        key = self._key(frame.f_back, (self._module(frame), frame.f_lasti))
+        token = frame.f_locals[_NOTE] = self._calls.setdefault(key, object())
+        return token
+
+    def _module(self, call: FrameType) -> str:
+        if path := self._modules.known(call.f_locals["self"]):
+            return path
+        calls = [frame.f_locals["self"] for frame in outward(call) if _is_module_call(frame)]
         return self._modules.path(calls[::-1])
 
-    def _describe(
-        self,
-        frame: FrameType | None,
-        end: FrameType | None,
-        within: Site | None,
-        module: str | None,
-    ) -> Position:
-        frames: list[Frame] = []
-        while frame is not None and frame is not end:
-            self._codes[id(frame.f_code)] = code = frame.f_code
-            frames.insert(0, (code.co_filename, frame.f_lineno or 0, code.co_qualname))
-            frame = frame.f_back
+    def _describe(self, start: FrameType | None, within: Site | None) -> Position:
+        self._codes.update((id(frame.f_code), frame.f_code) for frame in outward(start))
+        inside = list(itertools.takewhile(lambda frame: not is_engine(frame), outward(start)))
+        module = next(map(self._module, filter(_is_module_call, inside)), "")
+        frames = [
+            (f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_qualname) for f in inside[::-1]
+        ]
         is_compiled = any(
             internals.is_compiled_code(path, function) for path, _, function in frames
         )
@@ -96,15 +105,34 @@ class Sites:
         if within is None:
             if len(own) > 1 and own[0][0] == _STARTER:
                 del own[0]
-            site: Site | None = self._site(tuple(own), module or "")
+            site: Site | None = self._site(tuple(own), module)
         else:
             site = self._site((*within.frames, *own), module or within.module) if own else None
-        return Position(site, is_compiled, end is not None, is_recomputing)
+        is_under_engine = any(map(is_engine, outward(start)))
+        is_updating = any(
+            path.endswith(_CLIPPING) or (path.endswith(_SCALER) and function in _SCALER_UPDATES)
+            for path, _, function in frames
+        )
+        return Position(site, is_compiled, is_under_engine, is_recomputing, is_updating)
 
     def _site(self, frames: tuple[Frame, ...], module: str) -> Site:
         stack_id = self._sources.stack_id(frames)
         site = Site(frames, stack_id, module, module or _scope(frames))
         return self._sites.setdefault((stack_id, module), site)
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_engine(frame: FrameType) -> bool:
+    return frame.f_code is internals.BACKWARD_ENGINE
+
+
+def _is_module_call(frame: FrameType) -> bool:
+    return frame.f_code is internals.MODULE_CALL
 
 
 def _scope(frames: tuple[Frame, ...]) -> str:

@@ -56,6 +56,9 @@ class Steps:
         self.is_traced = on
         self._mode.switch(on)
 
+    def leave(self) -> None:
+        self._mode.switch(False)
+
     def check(
         self,
         role: events.Role.ValueType,
@@ -75,9 +78,9 @@ class Steps:
         elif not self.replayed:
             recorder.journal.note(events.GAP_KIND_SKIPPED, _SAMPLED)
         sources = sources or [None] * len(tensors)
-        norms = vitals.Norms(tensors, are_losses=role == events.ROLE_LOSS)
+        reading = vitals.Reading(tensors, vitals.sums if role == events.ROLE_LOSS else vitals.norms)
         is_traced = self.is_traced and is_own_thread
-        self.checks.append(vitals.Check(role, place, names, norms, sources, is_traced))
+        self.checks.append(vitals.Check(role, place, names, reading, sources, is_traced))
         if len(self.checks) > _MOST_CHECKS_WAITING:
             self.publish()
 
@@ -91,11 +94,10 @@ class Steps:
     ) -> None:
         """Those that have a gradient: the weights themselves, or their gradients."""
         names, tensors, sources = [], [], []
+        name_of, is_weight = self._recorder.modules.known, role == events.ROLE_WEIGHT
         for index, parameter in enumerate(parameters_of(optimizer)):
             if (gradient := parameter.grad) is not None:
-                name = self._recorder.modules.parameter(parameter)
-                names.append(name or f"{type(optimizer).__name__}.parameters.{index}")
-                is_weight = role == events.ROLE_WEIGHT
+                names.append(name_of(parameter) or f"{type(optimizer).__name__}.parameters.{index}")
                 tensors.append(parameter if is_weight else gradient)
                 sources.append(None if is_weight else self.replayed.get(id(parameter)))
         self.check(role, place, names, tensors, sources)
@@ -140,10 +142,10 @@ class Steps:
 
     def _record_checks(self) -> None:
         checks, self.checks = self.checks, []
-        vitals.settle(check.norms for check in checks)
+        vitals.settle(check.reading for check in checks)
         for check in checks:
             check.record(self._recorder)
-            self.has_damage |= check.norms.is_bad and check.role in DAMAGE_ROLES
+            self.has_damage |= check.reading.is_bad and check.role in DAMAGE_ROLES
 
 
 def _are_disjoint(one: torch.optim.Optimizer, other: torch.optim.Optimizer) -> bool:

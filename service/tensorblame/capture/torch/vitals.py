@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from tensorblame.capture.torch import internals
+from tensorblame.capture.torch.forms import outline_of
 from tensorblame.capture.torch.journal import Traced
 from tensorblame.capture.torch.memory import readable
 from tensorblame.capture.torch.meter import FINITE, UNMEASURED, Figures, Meter, is_bad
@@ -23,12 +24,36 @@ _OP_TYPES = {
 }
 
 
-class Norms:
-    """Started with one launch to each device and type. `settle` fetches them."""
+# Gives a number for each of some tensors of one device and type, which is finite only if it is.
+Reduce = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
-    def __init__(self, tensors: Sequence[torch.Tensor], are_losses: bool = False) -> None:
-        """Of a loss, the value is fetched, so that it keeps its sign."""
-        self.tensors, self._are_losses = tensors, are_losses
+
+def norms(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    dtype = tensors[0].dtype
+    if dtype in (torch.float16, torch.bfloat16):
+        return internals.norms(tensors, torch.float32)
+    if dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex):
+        tensors = [tensor.float() for tensor in tensors]
+    return internals.norms(tensors, None)
+
+
+def sums(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Of a loss, its value with its sign."""
+    return [tensor.real.sum() for tensor in tensors]
+
+
+def quickest(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """A CPU sums with all its threads, and an accelerator takes all norms in one launch."""
+    if tensors[0].is_cpu and tensors[0].dtype is torch.float32:
+        return [tensor.sum() for tensor in tensors]
+    return norms(tensors)
+
+
+class Reading:
+    """A number for each tensor, started on its device. `settle` fetches them."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], reduce: Reduce) -> None:
+        self.tensors = tensors
         self.values = [math.nan] * len(tensors)
         self.figures: list[Figures] = [UNMEASURED] * len(tensors)
         self.is_bad = False
@@ -37,42 +62,30 @@ class Norms:
             # A sparse gradient can list an element many times, and their sum is its value.
             if (memory := readable(tensor.coalesce() if tensor.is_sparse else tensor)) is not None:
                 groups[memory.device, memory.dtype][index] = memory
-        self.started = [(_norms([*g.values()], are_losses), [*g]) for g in groups.values()]
+        self.started = [(torch.stack([*reduce([*g.values()])]), [*g]) for g in groups.values()]
 
-    def fill(self, index: int, value: float) -> None:
-        self.values[index] = abs(value)
-        self.figures[index] = [value, value, *FINITE[2:]] if self._are_losses else FINITE
-        # Finite elements can overflow a norm too, so they are counted.
-        if not math.isfinite(value):
-            memory = readable(self.tensors[index])
-            assert memory is not None
-            self.figures[index] = Meter(wait=True).measure(memory)
-            self.is_bad |= is_bad(self.figures[index])
-
-
-def _norms(tensors: list[torch.Tensor], are_losses: bool) -> torch.Tensor:
-    dtype = tensors[0].dtype
-    if are_losses:
-        return torch.stack([tensor.real.sum() for tensor in tensors])
-    if dtype in (torch.float16, torch.bfloat16):
-        return torch.stack(internals.norms(tensors, torch.float32))
-    if dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex):
-        tensors = [tensor.float() for tensor in tensors]
-    return torch.stack(internals.norms(tensors, None))
+    def fill(self, indexes: list[int], values: Iterator[float]) -> None:
+        for index, value in zip(indexes, values, strict=False):
+            self.values[index], self.figures[index] = value, FINITE
+            # Finite elements can overflow a norm too, so they are counted.
+            if not math.isfinite(value):
+                memory = readable(self.tensors[index])
+                assert memory is not None
+                self.figures[index] = Meter(wait=True).measure(memory)
+                self.is_bad |= is_bad(self.figures[index])
 
 
-def settle(all_norms: Iterable[Norms]) -> None:
+def settle(readings: Iterable[Reading]) -> None:
     """Fetches them, with one copy from each device."""
     by_device = defaultdict(list)
-    for norms in all_norms:
-        for on_device, indexes in norms.started:
-            by_device[on_device.device].append((norms, on_device, indexes))
-        norms.started = []
+    for reading in readings:
+        for on_device, indexes in reading.started:
+            by_device[on_device.device].append((reading, on_device, indexes))
+        reading.started = []
     for parts in by_device.values():
         fetched = iter(torch.cat([on_device for _, on_device, _ in parts]).tolist())
-        for norms, _, indexes in parts:
-            for index in indexes:
-                norms.fill(index, next(fetched))
+        for reading, _, indexes in parts:
+            reading.fill(indexes, fetched)
 
 
 @dataclass(frozen=True)
@@ -80,20 +93,23 @@ class Check:
     role: events.Role.ValueType
     place: Place
     names: Sequence[str]
-    norms: Norms
+    reading: Reading
     # The tensors' own traces at op level, or else those that stand for them in a replay.
     sources: Sequence[Traced | None]
     is_traced: bool
 
     def record(self, recorder: Recorder) -> None:
-        op_type, norms = _OP_TYPES[self.role], self.norms
-        for name, tensor, norm, figures, source in zip(
-            self.names, norms.tensors, norms.values, norms.figures, self.sources, strict=True
+        op_type, reading = _OP_TYPES[self.role], self.reading
+        for name, tensor, value, figures, source in zip(
+            self.names, reading.tensors, reading.values, reading.figures, self.sources, strict=True
         ):
-            if self.is_traced and source and source.figures and figures is FINITE:
-                figures = source.figures  # These have a range, which a norm does not tell.
+            if figures is FINITE:  # With no range, which a norm does not tell.
+                if self.role == events.ROLE_LOSS:
+                    figures = [value, value, *FINITE[2:]]
+                elif self.is_traced and source and source.figures:
+                    figures = source.figures
             node = recorder.nodes.named(
                 self.place, op_type, f"{name}/{op_type}" if name else op_type
             )
-            traced = recorder.add(node, 0, tensor, figures, [source] if source else [], self.role)
-            recorder.journal.norms[traced.order] = norm
+            outline, inputs = outline_of(tensor), [source] if source else []
+            recorder.add(node, 0, tensor, outline, figures, inputs, self.role, abs(value))
