@@ -1,83 +1,203 @@
 """Times a GPT-2 training step: untraced, under detect_anomaly, at op level, and under the guard.
 
-Usage: python torch_step.py [cpu|cuda]
+Usage: python torch_step.py [cpu|cuda] [SECONDS FOR EACH SIZE]
 
-The modes take turns, and each ratio is the median over the turns, so that noise slows all alike.
+The modes share one process, and take short turns in shuffled order, so that noise slows all alike.
+A trace's courier and embedded server run only in its own turns, and its batches leave by its own
+training time. So each mode pays for all of its work, and for no other's. A ratio is one of total
+times, and its 95% interval comes from resampling the rounds.
 """
 
 import contextlib
+import math
 import os
 import platform
-import statistics
+import random
 import sys
 import tempfile
 import time
 import warnings
+from collections import defaultdict
 
+import numpy as np
+import psutil
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-import tensorblame
+from tensorblame.capture.channel import BATCH_SECONDS
+from tensorblame.capture.settings import Settings
+from tensorblame.capture.torch.backend import Backend
+from tensorblame.capture.torch.internals import OpMode, unwrapped
 
 # Layers and width, then batch and length.
 SIZES = [(4, 256, 8, 128), (2, 64, 8, 128)]
 VOCABULARY = 1024
-TURNS, WARM_UP = 5, 2
-SECONDS_A_TURN = 3
+TURN_SECONDS = 0.15
+WARM_UP_ROUNDS = 2
+GUARD_TARGET = 1.02
 
 
-def step_seconds(mode, size, device, db):
-    """The mean, so that the steps in which a batch leaves count in full."""
-    layers, width, batch, length = size
-    torch.manual_seed(0)
-    shape = {"n_layer": layers, "n_embd": width, "n_head": 4, "n_positions": length}
-    config = GPT2Config(**shape, vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0)
-    model = GPT2LMHeadModel(config).to(device)
-    model.loss_type = "ForCausalLM"
-    optimizer = torch.optim.AdamW(model.parameters())
-    tokens = torch.randint(VOCABULARY, (batch, length), device=device)
+class Training:
+    """Untraced, or within a context that the turns enter."""
 
-    def step(tokens):
-        model(tokens, labels=tokens).loss.backward()
+    def __init__(self, size, device, context=contextlib.nullcontext):
+        layers, width, batch, length = size
+        torch.manual_seed(0)
+        shape = {"n_layer": layers, "n_embd": width, "n_head": 4, "n_positions": length}
+        config = GPT2Config(**shape, vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0)
+        self.model = model = GPT2LMHeadModel(config).to(device)
+        model.loss_type = "ForCausalLM"
+        self.optimizer = torch.optim.AdamW(model.parameters())
+        self.tokens = torch.randint(VOCABULARY, (batch, length), device=device)
+        self.step = lambda tokens: model(tokens, labels=tokens).loss.backward()
+        self.context = context
 
-    def run_for(seconds):
-        steps, began = 0, time.perf_counter()
-        while not steps or time.perf_counter() - began < seconds:
-            optimizer.zero_grad()
-            step(tokens)
-            optimizer.step()
-            steps += 1
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - began) / steps
+    def turn(self, steps):
+        """Seconds to a step."""
+        with self.context():
+            began = time.perf_counter()
+            for _ in range(steps):
+                self.optimizer.zero_grad()
+                self.step(self.tokens)
+                self.optimizer.step()
+            if self.tokens.is_cuda:
+                torch.cuda.synchronize()
+            self.finish_turn(time.perf_counter() - began)
+            return (time.perf_counter() - began) / steps
 
-    with contextlib.ExitStack() as stack:
-        if mode == "detect_anomaly":
-            stack.enter_context(torch.autograd.detect_anomaly())
-        elif mode != "untraced":
-            tracer = stack.enter_context(tensorblame.trace("benchmark", db=db, framework="torch"))
-            step = tracer.guard(step, model) if mode == "guard" else step
-        run_for(0)
-        run_for(WARM_UP)  # The embedded server starts meanwhile.
-        return run_for(SECONDS_A_TURN)
+    def finish_turn(self, seconds):
+        pass
 
 
-def main(device):
+class TracedTraining(Training):
+    def __init__(self, size, device, is_guarded, cleanup):
+        super().__init__(size, device, self.attached)
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        self.helpers = []
+        settings = Settings("benchmark", db=f"sqlite:///{folder}/benchmark.db")
+        self.backend = Backend(settings, may_stop=lambda: None)
+        if is_guarded:
+            self.step = self.backend.guard(self.step, self.model)
+        self.backend.detach()
+        cleanup.callback(self.stop)
+        self.outbox = self.backend._channel.outbox
+        self.outbox._most_seconds = self.outbox._seconds = 1e6  # `finish_turn` keeps its clock.
+        self.seconds, self.next_batch = 0, BATCH_SECONDS / 2
+
+    def end_warm_up(self):
+        """Returns once the server has started, and has stored all that defines the run."""
+        self.outbox.flush()
+        delivery = self.backend._channel.delivery
+        while any(delivery.spool.waiting()):
+            time.sleep(0.1)
+        courier = psutil.Process(delivery._courier.pid)
+        self.helpers = [courier, *courier.children(recursive=True)]
+        self.start_up = self.helper_seconds()
+        self.seconds = 0
+        self.signal_helpers(psutil.Process.suspend)
+
+    def helper_seconds(self):
+        return sum(sum(helper.cpu_times()[:2]) for helper in self.helpers)
+
+    def signal_helpers(self, signal):
+        for helper in self.helpers:
+            signal(helper)
+
+    @contextlib.contextmanager
+    def attached(self):
+        self.signal_helpers(psutil.Process.resume)
+        self.backend.attach()
+        yield
+        self.backend.detach()
+        self.signal_helpers(psutil.Process.suspend)
+
+    def finish_turn(self, seconds):
+        self.seconds += seconds
+        if self.helpers and self.seconds > self.next_batch:
+            self.next_batch += BATCH_SECONDS
+            self.outbox.flush()
+
+    def stop(self):
+        self.signal_helpers(psutil.Process.resume)
+        self.backend.stop(deadline=time.monotonic() + 30)
+
+
+@contextlib.contextmanager
+def bare_mode():
+    """The floor for op-level capture: every op comes to Python, and is only passed on."""
+    mode = OpMode(lambda op, args, kwargs: unwrapped(op)(*args, **kwargs))
+    mode.switch(True)
+    yield
+    mode.switch(False)
+
+
+def measure(size, device, seconds):
+    with contextlib.ExitStack() as cleanup:
+        modes = {
+            "untraced": Training(size, device),
+            "bare dispatch mode": Training(size, device, bare_mode),
+            "detect_anomaly": Training(size, device, torch.autograd.detect_anomaly),
+        }
+        traced = {
+            "op level": TracedTraining(size, device, False, cleanup),
+            "guard": TracedTraining(size, device, True, cleanup),
+        }
+        modes |= traced
+        steps = max(round(TURN_SECONDS / min(modes["untraced"].turn(1) for _ in range(3))), 1)
+        # The guard's target is the finest, so it and its base have more turns.
+        turns = [*modes, *["untraced", "guard"] * 2]
+        times, end = defaultdict(list), math.inf
+        # The warm-up is in this loop too, since ops that run from another line are other nodes.
+        while time.monotonic() < end:
+            random.shuffle(turns)
+            for name in turns:
+                times[name].append(modes[name].turn(steps))
+            if end == math.inf and len(times["op level"]) == WARM_UP_ROUNDS:
+                for training in traced.values():
+                    training.end_warm_up()
+                times, end = defaultdict(list), time.monotonic() + seconds
+        rounds = {name: np.reshape(times[name], (-1, turns.count(name))).mean(1) for name in modes}
+        report(size, rounds, traced)
+
+
+def ratio(ours, theirs):
+    draws = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
+    low, high = np.percentile(ours[draws].sum(1) / theirs[draws].sum(1), (2.5, 97.5))
+    return ours.sum() / theirs.sum(), low, high
+
+
+def report(size, rounds, traced):
+    base = rounds["untraced"]
+    print("GPT-2 of {} layers x {}, batch {}x{}:".format(*size), end=" ")
+    print(f"{base.mean() * 1e3:.1f} ms untraced, {len(base)} rounds")
+    for name in list(rounds)[1:]:
+        print("  {:20}{:.3f}x  ({:.3f} to {:.3f})".format(name, *ratio(rounds[name], base)))
+    for name, training in traced.items():
+        share = (training.helper_seconds() - training.start_up) / training.seconds
+        print(
+            f"  {name}: courier and server took {training.start_up:.1f} CPU seconds to start,",
+            f"then {share:.1%} of a core",
+        )
+    for name, peer, target in (
+        ("op level", "detect_anomaly", 1),
+        ("guard", "untraced", GUARD_TARGET),
+    ):
+        mean, low, high = ratio(rounds[name], rounds[peer])
+        verdict = "met" if high <= target else "missed" if low > target else "too close to call"
+        print(
+            f"  target: {name} at most {target}x {peer}.",
+            f"{mean:.3f}x ({low:.3f} to {high:.3f}): {verdict}",
+        )
+
+
+def main(device="cpu", seconds=90):
     warnings.filterwarnings("ignore", "Anomaly Detection")
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{os.cpu_count()} CPU cores"
-    print(f"{hardware}, {platform.machine()}, torch {torch.__version__}")
-    modes = ("untraced", "detect_anomaly", "op level", "guard")
-    with tempfile.TemporaryDirectory() as folder:
-        db = f"sqlite:///{folder}/benchmark.db"
-        for size in SIZES:
-            turns = [[step_seconds(mode, size, device, db) for mode in modes] for _ in range(TURNS)]
-            base = statistics.median(turn[0] for turn in turns)
-            print("GPT-2 of {} layers x {}, batch {}x{}:".format(*size), f"{base * 1e3:.1f} ms")
-            for index, mode in enumerate(modes[1:], 1):
-                ratios = sorted(turn[index] / turn[0] for turn in turns)
-                spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-                print(f"  {mode:16}{statistics.median(ratios):.2f}x  ({spread})")
+    threads = torch.get_num_threads()
+    print(f"{hardware}, {platform.machine()}, torch {torch.__version__}, {threads} threads")
+    for size in SIZES:
+        measure(size, device, float(seconds))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else "cpu")
+    main(*sys.argv[1:])
