@@ -32,6 +32,7 @@ READ_STREAMS = 128
 BYTES_IN_FLIGHT = 256 * MIB
 APPENDS = 4
 QUERIES = 8
+CHORES = 4
 # The part of each of those that the tokens of one name may hold.
 TOKEN_SHARE = 0.75
 # Each lasts for one `Session.run`, and holds a thread and its chunks.

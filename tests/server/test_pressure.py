@@ -1,6 +1,7 @@
 """Floods, cancellations and draining."""
 
 import contextlib
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ from tensorblame.client.uploader import Uploader
 from tensorblame.ingest import append as ingest
 from tensorblame.store import reads
 from tensorblame.v1 import analyzer_pb2 as api
-from tensorblame.v1 import analyzer_pb2_grpc
+from tensorblame.v1 import analyzer_pb2_grpc, lifecycle_pb2, lifecycle_pb2_grpc
 from tests.support.access import OpenStream, bearer, make_token, refusal, running
 from tests.support.batches import batch, send
 from tests.support.processes import wait_until
@@ -103,6 +104,20 @@ def test_open_streams_are_limited_by_token_and_by_server(lite, monkeypatch):
         wait_until(lambda: budgets["read_streams"].used == 1)
         with pytest.raises(tensorblame.UnavailableError, match="1 open calls by readers"):
             client.runs()
+
+
+def test_chores_take_turns(lite, monkeypatch):
+    monkeypatch.setattr(limits, "CHORES", 1)
+    with running(lite) as server, grpc.insecure_channel(server.address) as channel:
+        chores = server.gate.admission.budgets["chores"]
+        stub, rest = lifecycle_pb2_grpc.LifecycleServiceStub(channel), queue.SimpleQueue()
+        restoring = stub.RestoreRun.future(iter(rest.get, None))
+        wait_until(lambda: chores.used)
+        deleting = stub.DeleteRun.future(lifecycle_pb2.DeleteRunRequest(run="absent"))
+        wait_until(lambda: chores.waiting)
+        restoring.cancel()
+        rest.put(None)
+        assert refusal(deleting.result, 60)[0] == "NOT_FOUND"
 
 
 @pytest.mark.parametrize("how", ["cancelled", "timed out"])

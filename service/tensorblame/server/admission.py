@@ -22,6 +22,7 @@ class Admission:
             "bytes": Budget(limits.BYTES_IN_FLIGHT, "bytes of batches in flight"),
             "appends": Budget(limits.APPENDS, "batches being stored"),
             "queries": Budget(limits.QUERIES, "running queries"),
+            "chores": Budget(limits.CHORES, "exports, restores, deletions and prunings"),
         }
 
     @contextlib.contextmanager
@@ -31,6 +32,9 @@ class Admission:
             if announced := _announced(call):
                 # Nothing is read meanwhile, so its batches wait on the writer's side.
                 held.enter_context(self.budgets["bytes"].take(call, announced))
+            elif call.method.startswith("/tensorblame.v1.LifecycleService/"):
+                # Each can hold one of the database's connections for as long as it lasts.
+                held.enter_context(self.budgets["chores"].take(call))
             yield
 
     def wait_for_turn(self, call: Call, request_bytes: int) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from tensorblame.errors import TensorblameError
-
 logger = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 1.0
@@ -43,8 +41,8 @@ class Monitor:
             try:
                 self._probe()
                 trouble = None
-            except TensorblameError as error:
-                trouble = " ".join(str(error).split())
+            except Exception as error:  # Whatever it is, revocations depend on this thread.
+                trouble = " ".join(str(error).split()) or repr(error)
             alarm.cancel()
             alarm.join()
             self._report(trouble)

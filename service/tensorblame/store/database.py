@@ -49,9 +49,9 @@ class Database:
             self._engine = sa.create_engine(
                 self._url,
                 connect_args={k: v for k, v in _POSTGRES.items() if k not in self._url.query},
-                # Room for every append and query that may run at once, and for short look-ups.
+                # Room for all the work that a server lets run at once, and for short look-ups.
                 pool_size=limits.APPENDS + limits.QUERIES,
-                max_overflow=8,
+                max_overflow=limits.CHORES + 4,
                 pool_pre_ping=True,
                 hide_parameters=True,
             )
