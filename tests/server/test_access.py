@@ -215,9 +215,10 @@ def test_tls_and_the_local_socket(lite, tmp_path, monkeypatch):
         with tensorblame.Writer("tls", server=server.address, token=token, ca_file=files.ca) as out:
             out.node("x", "Input")
         assert runs(server.address, f"{token}\r\n", ca_file=files.ca) == ["tls"]
-        for untrusting in (server.address, f"grpcs://{server.address}"):
-            with pytest.raises(tensorblame.UnavailableError):
-                runs(untrusting, token)
+        with pytest.raises(tensorblame.UnavailableError):
+            runs(server.address, token)
+        with pytest.raises(tensorblame.UnavailableError, match="authority in TENSORBLAME_CA_FILE"):
+            runs(f"grpcs://{server.address}", token)
         monkeypatch.setenv("SSL_CERT_FILE", str(files.ca))
         assert runs(f"grpcs://{server.address}", token) == ["tls"]
 

@@ -22,6 +22,8 @@ from tensorblame.text import printable
 from tensorblame.v1 import events_pb2 as events
 
 _POLL_SECONDS = 0.1
+# A server that is overloaded, or has lost its database, is not helped by quick retries.
+_AWAY_SECONDS = 1.0
 # Once the training has ended, an absent server is not worth the whole deadline.
 _LAST_TRIES_SECONDS = 5
 
@@ -47,9 +49,10 @@ def _follow(spool: Spool, uploader: Uploader) -> None:
     ended: float | None = None
     is_away = False
     while True:
+        pause = _AWAY_SECONDS if is_away else _POLL_SECONDS
         if ended is not None:
-            time.sleep(_POLL_SECONDS)
-        elif select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+            time.sleep(pause)
+        elif select.select([sys.stdin], [], [], pause)[0]:
             ended = time.monotonic()
         try:
             carry(spool, uploader, _warn)
@@ -79,7 +82,7 @@ def main(folder: str) -> None:
         target = spool.target()
         with contextlib.closing(Endpoint(target.db, target.server)) as endpoint:
             _follow(spool, Uploader(endpoint, patience=0))
-    except TensorblameError as error:
+    except TensorblameError as error:  # Such as a refused token, which no retry would cure.
         _warn(f"{error} Events wait in {spool.folder}.")
 
 

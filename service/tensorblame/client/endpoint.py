@@ -24,6 +24,13 @@ _PASSING = (
     grpc.StatusCode.DEADLINE_EXCEEDED,
 )
 
+# By what gRPC says of a connection that failed.
+_TLS_HINTS = {
+    "CERTIFICATE_VERIFY_FAILED": "Name its certificate's authority in TENSORBLAME_CA_FILE.",
+    "WRONG_VERSION_NUMBER": "If it has no TLS, use neither grpcs:// nor TENSORBLAME_CA_FILE.",
+    "Socket closed": "If it has TLS, use grpcs://HOST:PORT or TENSORBLAME_CA_FILE.",
+}
+
 
 def named_server(db: str | None, server: str | None) -> str | None:
     """The server to use, or None for a private one. Arguments outrank the environment."""
@@ -65,9 +72,17 @@ class Endpoint:
         except grpc.RpcError as error:
             if error.code() in _PASSING:
                 raise UnavailableError(
-                    f"The server at {self.address} is not available: {error.details()}"
+                    f"The server at {self.address} is not available: {_hinted(error.details())}"
                 ) from None
             raise from_status(error.code().name, error.details() or error.code().name) from None
+
+
+def _hinted(details: str | None) -> str | None:
+    if details and details.startswith("failed to connect"):
+        for sign, hint in _TLS_HINTS.items():
+            if sign in details:
+                return f"{details}. {hint}"
+    return details
 
 
 def _close(cleanup: contextlib.ExitStack, owner: int) -> None:
