@@ -54,14 +54,18 @@ class WriterServiceServicer(object):
         so after any failure a writer sends again all that was not acknowledged.
 
         INVALID_ARGUMENT names the field of a refused batch. ALREADY_EXISTS means that another batch
-        has this run, writer and sequence. UNAVAILABLE is worth a retry.
+        has this run, writer and sequence. PERMISSION_DENIED means that the token lacks the scope
+        write, or that a token of another name began this writer. UNAVAILABLE is worth a retry.
+
+        Put the size in bytes of the stream's largest request in the header tensorblame-largest-request.
+        A busy server then makes the stream wait, where it would otherwise answer UNAVAILABLE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetPosition(self, request, context):
-        """Tells a writer where to resume.
+        """Tells a writer where to resume. Only the name that may write as it can ask.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -27,14 +27,18 @@ class WriterServiceStub:
     so after any failure a writer sends again all that was not acknowledged.
 
     INVALID_ARGUMENT names the field of a refused batch. ALREADY_EXISTS means that another batch
-    has this run, writer and sequence. UNAVAILABLE is worth a retry.
+    has this run, writer and sequence. PERMISSION_DENIED means that the token lacks the scope
+    write, or that a token of another name began this writer. UNAVAILABLE is worth a retry.
+
+    Put the size in bytes of the stream's largest request in the header tensorblame-largest-request.
+    A busy server then makes the stream wait, where it would otherwise answer UNAVAILABLE.
     """
 
     GetPosition: grpc.UnaryUnaryMultiCallable[
         tensorblame.v1.writer_pb2.GetPositionRequest,
         tensorblame.v1.writer_pb2.GetPositionResponse,
     ]
-    """Tells a writer where to resume."""
+    """Tells a writer where to resume. Only the name that may write as it can ask."""
 
 class WriterServiceAsyncStub:
     Write: grpc.aio.StreamStreamMultiCallable[
@@ -45,14 +49,18 @@ class WriterServiceAsyncStub:
     so after any failure a writer sends again all that was not acknowledged.
 
     INVALID_ARGUMENT names the field of a refused batch. ALREADY_EXISTS means that another batch
-    has this run, writer and sequence. UNAVAILABLE is worth a retry.
+    has this run, writer and sequence. PERMISSION_DENIED means that the token lacks the scope
+    write, or that a token of another name began this writer. UNAVAILABLE is worth a retry.
+
+    Put the size in bytes of the stream's largest request in the header tensorblame-largest-request.
+    A busy server then makes the stream wait, where it would otherwise answer UNAVAILABLE.
     """
 
     GetPosition: grpc.aio.UnaryUnaryMultiCallable[
         tensorblame.v1.writer_pb2.GetPositionRequest,
         tensorblame.v1.writer_pb2.GetPositionResponse,
     ]
-    """Tells a writer where to resume."""
+    """Tells a writer where to resume. Only the name that may write as it can ask."""
 
 class WriterServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -65,7 +73,11 @@ class WriterServiceServicer(metaclass=abc.ABCMeta):
         so after any failure a writer sends again all that was not acknowledged.
 
         INVALID_ARGUMENT names the field of a refused batch. ALREADY_EXISTS means that another batch
-        has this run, writer and sequence. UNAVAILABLE is worth a retry.
+        has this run, writer and sequence. PERMISSION_DENIED means that the token lacks the scope
+        write, or that a token of another name began this writer. UNAVAILABLE is worth a retry.
+
+        Put the size in bytes of the stream's largest request in the header tensorblame-largest-request.
+        A busy server then makes the stream wait, where it would otherwise answer UNAVAILABLE.
         """
 
     @abc.abstractmethod
@@ -74,6 +86,6 @@ class WriterServiceServicer(metaclass=abc.ABCMeta):
         request: tensorblame.v1.writer_pb2.GetPositionRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorblame.v1.writer_pb2.GetPositionResponse, collections.abc.Awaitable[tensorblame.v1.writer_pb2.GetPositionResponse]]:
-        """Tells a writer where to resume."""
+        """Tells a writer where to resume. Only the name that may write as it can ask."""
 
 def add_WriterServiceServicer_to_server(servicer: WriterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
