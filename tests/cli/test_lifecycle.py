@@ -50,7 +50,8 @@ def test_delete_asks_first(run, shared_server, shared_client):
         assert is_there()
         os.write(keyboard, answer)
         done = command(*words, stdin=terminal, check=False)
-        assert done.stderr.startswith(f"Delete run {run} and its 1 trace for good?")
+        assert done.stderr.startswith("note: The run has not finished.")
+        assert f"Delete run {run} and its 1 trace for good?" in done.stderr
     os.close(keyboard)
     os.close(terminal)
     assert f"Deleted run {run}" in done.stdout

@@ -4,10 +4,11 @@ from typing import Annotated
 import typer
 
 from tensorblame.cli import options
-from tensorblame.cli.output import out, plain
+from tensorblame.cli.output import notes, out, plain
 from tensorblame.client.analyzer import Client, connect
-from tensorblame.errors import InvalidError
+from tensorblame.errors import InvalidError, NotFoundError
 from tensorblame.text import plural, printable
+from tensorblame.v1.analyzer_pb2 import RUN_STATUS_RUNNING
 
 
 def delete(
@@ -28,7 +29,9 @@ def delete(
 
 
 def _confirm(client: Client, name: str) -> None:
-    client.sources(run=name, path="$^")  # A mistyped name is refused before the question.
-    traces = sum(run.traces for run in client.runs().runs if run.name == name)
-    question = f"Delete run {printable(name)} and its {plural(traces, 'trace')} for good?"
+    if not (run := next((run for run in client.runs().runs if run.name == name), None)):
+        raise NotFoundError(f"No run is named {name!r}. `tensorblame runs` lists them.")
+    if run.status == RUN_STATUS_RUNNING:
+        notes(["The run has not finished. A writer that goes on starts a new run of this name."])
+    question = f"Delete run {printable(name)} and its {plural(run.traces, 'trace')} for good?"
     typer.confirm(question, abort=True, err=True)
