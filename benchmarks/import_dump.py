@@ -1,159 +1,110 @@
-"""Compares `tensorblame import` with TensorFlow's DebugDataReader on one large dump.
+"""Compares `tensorblame import`, and a first answer after it, with TensorFlow's DebugDataReader.
 
-Usage: python import_dump.py [FOLDER] [--repeats N]
+Usage: python -m benchmarks.import_dump [--quick]
 
-With no folder, it makes a dump of over 750,000 traces. It exits 1 if the import misses a target.
+TensorFlow takes ten minutes and 10 GB over the long dump, which --quick spares it.
 """
 
 import argparse
-import contextlib
 import json
-import os
-import platform
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
-from importlib import metadata
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
+from benchmarks import harness, inputs
+from benchmarks.harness import COMMAND, MB, Cost, compare, heading
 
-STEPS = 500
-MB = 1e6
-TARGET_MEMORY, TARGET_DISK_SHARE = 300 * MB, 0.1
-COMMAND = [sys.executable, "-m", "tensorblame"]
+IMPORTS, ANSWERS = 3, 5
+QUERIES = (["annotate", inputs.TRANSFORMER], ["why"])
+# Memory that stays within this at ten times the size counts as flat.
+FLAT = 1.1
 
-# It times itself, so that TensorFlow's seconds of start-up are not counted against it.
 READER = """
-import json, sys, time
+import json, os, sys, time
 from tensorflow.python.debug.lib import debug_events_monitors, debug_events_reader
 
-start = time.perf_counter()
+began = time.perf_counter()
 reader = debug_events_reader.DebugDataReader(sys.argv[1])
 if sys.argv[2] == "monitor":
     debug_events_monitors.InfNanMonitor(reader)
 reader.update()
-seconds = time.perf_counter() - start
-print(json.dumps({"seconds": seconds, "traces": reader.num_graph_execution_traces()}))
+seconds = time.perf_counter() - began
+print(json.dumps({"seconds": seconds, "traces": reader.num_graph_execution_traces()}), flush=True)
+os._exit(0)  # Freeing its index is no part of an answer.
 """
 
 
-class Cost(NamedTuple):
+class Ours(NamedTuple):
     seconds: float
     memory: int
-    output: str
+    disk: int
+    traces: int
+    answers: list[float]
 
 
-def measure(words: Sequence[object]) -> Cost:
-    """A command's time, and the peak resident memory of each of its processes, added up."""
-    peaks: dict[int, int] = {}
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        parent = psutil.Popen(list(map(str, words)), stdout=output, stderr=errors)
-        while parent.poll() is None:
-            with contextlib.suppress(psutil.Error, OSError):
-                for process in (parent, *parent.children(recursive=True)):
-                    peaks[process.pid] = max(peaks.get(process.pid, 0), peak_memory(process))
-            time.sleep(0.02)
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        errors.seek(0)
-        if parent.returncode:
-            sys.exit(errors.read())
-        return Cost(seconds, sum(peaks.values()), output.read())
-
-
-def peak_memory(process: psutil.Process) -> int:
-    """Linux keeps the true peak. Elsewhere, samples have to do."""
-    if sys.platform == "linux":
-        for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * 1024
-    return process.memory_info().rss
-
-
-def read_with_tensorflow(dump: Path, how: str) -> Cost:
-    cost = measure([sys.executable, "-c", READER, dump, how])
-    return cost._replace(seconds=json.loads(cost.output)["seconds"])
-
-
-def typical(costs: Sequence[Cost]) -> Cost:
+def import_and_ask(dump: Path) -> Ours:
+    with tempfile.TemporaryDirectory() as scratch:
+        costs = []
+        for _ in range(IMPORTS):
+            store = Path(tempfile.mkdtemp(dir=scratch))
+            db = ["--db", f"sqlite:///{store}/runs.db"]
+            costs.append(harness.measure(*COMMAND, "import", dump, *db))
+        disk = harness.size(store)
+        (run,) = json.loads(harness.run(*COMMAND, "runs", "--json", *db))["runs"]
+        asks = [partial(harness.run, *COMMAND, *query, *db) for query in QUERIES]
+        answers = harness.in_turn(*asks, turns=ANSWERS)
     seconds = statistics.median(cost.seconds for cost in costs)
-    return Cost(seconds, max(cost.memory for cost in costs), costs[0].output)
+    return Ours(seconds, max(cost.memory for cost in costs), disk, int(run["traces"]), answers)
 
 
-def size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
+def read_with_tensorflow(dump: Path, how: str) -> tuple[Cost, dict]:
+    """The whole process's cost, and the reader's own account, which leaves start-up out."""
+    cost = harness.measure(sys.executable, "-c", READER, dump, how)
+    return cost, json.loads(cost.output)
 
 
-def hardware() -> str:
-    processor = platform.machine()
-    with contextlib.suppress(OSError, IndexError):
-        processor = Path("/proc/cpuinfo").read_text().split("model name\t: ")[1].split("\n")[0]
-    return (
-        f"{processor}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
-        f"{platform.system()}, Python {platform.python_version()}, "
-        f"tensorblame {metadata.version('tensorblame')}, load {os.getloadavg()[0]:.1f}"
+def report(name: str, peers: list[str]) -> Ours:
+    dump, is_long = inputs.dump(name), name == "long"
+    ours = import_and_ask(dump)
+    heading(f"The {name} dump: {ours.traces:,} traces", "tensorblame", "TensorFlow")
+    smaller = 100 if is_long else 30
+    compare("bytes on disk", ours.disk / MB, harness.size(dump) / MB, "MB", least=smaller)
+    if "index" in peers:
+        whole, reader = read_with_tensorflow(dump, "index")
+        assert ours.traces >= reader["traces"], "Ours include the eager ones."
+        target = 3 if is_long else None
+        compare("import, beside the index", ours.seconds, reader["seconds"], "s", least=target)
+        compare("peak memory", ours.memory / MB, whole.memory / MB, "MB", least=4)
+        for query, seconds in zip(QUERIES, ours.answers, strict=True):
+            compare(
+                f"a first `{query[0]}`, beside reopening", seconds, whole.seconds, "s", least=20
+            )
+    if "monitor" in peers:
+        seconds = read_with_tensorflow(dump, "monitor")[1]["seconds"]
+        target = 15 if is_long else None
+        compare("import, beside InfNanMonitor", ours.seconds, seconds, "s", least=target)
+    return ours
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true")
+    is_quick = parser.parse_args().quick
+    harness.print_hardware()
+    usual = report("usual", ["index", "monitor"] if is_quick else ["index"])
+    long = report("long", [] if is_quick else ["index", "monitor"])
+    heading("tensorblame alone", "usual", "long")
+    compare("import", usual.seconds, long.seconds, "s", most=10)
+    compare("peak memory", usual.memory / MB, long.memory / MB, "MB", most=FLAT)
+    print(
+        f"\nOurs are whole commands, private server included: medians of {IMPORTS} imports and "
+        f"{ANSWERS} answers.\nTensorFlow runs once. Its start-up counts in reopening and in "
+        "memory, and not beside an import."
     )
 
 
-def compare(dump: Path, scratch: Path, repeats: int) -> bool:
-    print(hardware())
-    imports, answers, indexes = [], [], []
-    for _ in range(repeats):  # In turn, so that a busy moment costs both sides alike.
-        store = Path(tempfile.mkdtemp(dir=scratch))
-        db = ["--db", f"sqlite:///{store}/runs.db"]
-        imports.append(measure([*COMMAND, "import", dump, *db]))
-        answers.append(measure([*COMMAND, "sources", *db]))
-        indexes.append(read_with_tensorflow(dump, "index"))
-    ours, index = typical(imports), typical(indexes)
-    costs = {
-        "tensorblame import, whole command": ours,
-        "DebugDataReader, index only": index,
-        "DebugDataReader with InfNanMonitor, once": read_with_tensorflow(dump, "monitor"),
-    }
-
-    (run,) = json.loads(measure([*COMMAND, "runs", "--json", *db]).output)["runs"]
-    graph_traces = json.loads(index.output)["traces"]
-    print(f"{graph_traces:,} graph traces; {int(run['traces']):,} stored, with the eager ones.")
-    print(f"\n{f'Median of {repeats}':<42}{'seconds':>8}{'vs ours':>8}{'peak MB':>9}{'vs ours':>8}")
-    for name, cost in costs.items():
-        print(
-            f"{name:<42}{cost.seconds:8.2f}{cost.seconds / ours.seconds:8.1f}"
-            f"{cost.memory / MB:9.0f}{cost.memory / ours.memory:8.1f}"
-        )
-    print("\nOur figures include start-up and the private server. TensorFlow's times exclude its")
-    print("start-up, and its memory includes it.")
-    share = size(store) / size(dump)
-    print(f"Disk: {size(store) / MB:.1f} MB, 1/{1 / share:.0f} of {size(dump) / MB:.0f} MB.")
-    print(f"First answer (`tensorblame sources`, from cold): {typical(answers).seconds:.2f} s.")
-
-    targets = {
-        "every trace is stored": int(run["traces"]) >= graph_traces,
-        "at least as fast as the index": ours.seconds <= index.seconds,
-        "under 300 MB": ours.memory < TARGET_MEMORY,
-        "a tenth of the size or less": share <= TARGET_DISK_SHARE,
-    }
-    for target, is_met in targets.items():
-        print(f"{'met' if is_met else 'MISSED'}: {target}")
-    return all(targets.values())
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", nargs="?", type=Path, help="a dump of one process")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        dump = options.folder or Path(scratch) / "dump"
-        if not options.folder:
-            print(f"Training for {STEPS} steps to make the dump.", flush=True)
-            measure([sys.executable, Path(__file__).with_name("keras_transformer.py"), dump, STEPS])
-        return not compare(dump, Path(scratch), options.repeats)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,0 +1,81 @@
+"""Times imports and queries at ten times the nodes, the source files and the runs.
+
+Usage: python -m benchmarks.large_jobs
+
+The client is already connected, so no start-up hides a difference. A cost may grow as fast as its
+job, and the job of a query about one run does not grow with the others.
+"""
+
+import contextlib
+import itertools
+import tempfile
+from functools import partial
+
+from benchmarks import harness, inputs
+from benchmarks.harness import compare, heading
+from tensorblame.client.analyzer import Client
+from tensorblame.client.endpoint import Endpoint
+from tensorblame.client.uploader import Uploader
+from tensorblame.tfdbg.v2.importer import Importer
+
+TURNS, RUNS, STEADY = 3, (20, 200), 1.5
+
+
+class Store:
+    """A new database, and the dump that fills it."""
+
+    def __init__(self, stack, dump):
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        endpoint = Endpoint(f"sqlite:///{folder}/runs.db")
+        self.client, self._uploader = stack.enter_context(Client(endpoint)), Uploader(endpoint)
+        self._dump, self._numbers = inputs.dump(dump), itertools.count()
+        self.first = self.add_run()
+
+    def add_run(self):
+        importer = Importer(self._dump, f"run-{next(self._numbers)}", self._uploader)
+        return importer.finish(lambda *_: None)
+
+
+def report(stores, jobs, most):
+    for what, job in jobs.items():
+        small, large = harness.in_turn(*(partial(job, store) for store in stores), turns=TURNS)
+        compare(what, small * 1e3, large * 1e3, "ms", most=most)
+
+
+def about_one_run(file):
+    return {
+        "import": Store.add_run,
+        "sources": lambda store: store.client.sources(),
+        "annotate": lambda store: store.client.annotate(file),
+        "why": lambda store: store.client.why(),
+    }
+
+
+def larger_dump(dumps, counted, file):
+    with contextlib.ExitStack() as stack:
+        stores = [Store(stack, name) for name in dumps]
+        small, large = (getattr(store.first, counted) for store in stores)
+        heading(f"More {counted.replace('_', ' ')}", f"{small:,}", f"{large:,}")
+        report(stores, about_one_run(file), most=large / small)
+
+
+def more_runs():
+    with contextlib.ExitStack() as stack:
+        stores = [Store(stack, "few-files") for _ in RUNS]
+        for store, runs in zip(stores, RUNS, strict=True):
+            for _ in range(runs - 1):
+                store.add_run()
+        heading("More runs", *map(str, RUNS))
+        report(stores, {"runs": lambda store: store.client.runs()}, most=RUNS[1] / RUNS[0])
+        report(stores, about_one_run("layer_7.py"), most=STEADY)
+
+
+def main():
+    harness.print_hardware()
+    larger_dump(("shallow", "deep"), "nodes", inputs.TRANSFORMER)
+    larger_dump(("few-files", "many-files"), "source_files", "layer_7.py")
+    more_runs()
+
+
+if __name__ == "__main__":
+    main()
