@@ -90,3 +90,11 @@ def test_more_stacks_than_a_statement_takes(database, monkeypatch):
     assert rows(database, "v_lines", "run", "text, nodes") == [("first", 10)]
     with database.reading() as connection:
         assert connection.scalar(sa.text("SELECT count(*) FROM unsettled_stacks")) == 0
+
+
+@pytest.mark.parametrize("text", ["NULL", '{"a", \\b}', " größe "])
+def test_text_stays_text_and_the_first_definition_holds(text, database):
+    nodes = [{"id": 1, "name": name, "stack_id": 1} for name in (text, "second")]
+    append(database, batch(**{**program(text=text, line=1), "nodes": nodes}, traces=[trace(0)]))
+    assert rows(database, "v_lines", "run", "text") == [(text,)]
+    assert rows(database, "v_tensors", "run", "tensor") == [(f"{text}:0",)]

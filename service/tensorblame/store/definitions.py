@@ -2,8 +2,9 @@
 
 from tensorblame.ids import stable_id
 from tensorblame.store import lines, tables
+from tensorblame.store.bulk import insert_all_new
 from tensorblame.store.database import Connection
-from tensorblame.store.upsert import Row, insert_new
+from tensorblame.store.upsert import Row
 from tensorblame.v1 import events_pb2 as events
 
 NODE_COLUMNS = ("id", "name", "op_type", "device", "module", "phase", "graph_id", "stack_id")
@@ -37,7 +38,7 @@ def project(connection: Connection, run_id: int, batch: events.Batch) -> None:
             for node in batch.nodes
         ],
     }.items():
-        insert_new(connection, table, rows)
+        insert_all_new(connection, table, rows)
     lines.project(connection, run_id, batch)
 
 

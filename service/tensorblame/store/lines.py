@@ -14,8 +14,9 @@ import sqlalchemy as sa
 from tensorblame import limits
 from tensorblame.ids import stable_id
 from tensorblame.store import log, reads, tables
+from tensorblame.store.bulk import insert_all_new
 from tensorblame.store.database import Connection
-from tensorblame.store.upsert import Row, insert_new
+from tensorblame.store.upsert import Row
 from tensorblame.text import source_lines, storable
 from tensorblame.v1 import events_pb2 as events
 
@@ -58,9 +59,9 @@ def project(connection: Connection, run_id: int, batch: events.Batch) -> None:
             places = [innermost]  # With no user code, the time counts there.
         rows += [{**stack, **row} for row in _line_rows(places[:MOST_LINES])]
         unsettled += [{**stack, "awaited_id": each} for each in awaited]
-    insert_new(connection, tables.stack_lines, rows)
-    insert_new(connection, tables.unsettled_stacks, unsettled)
-    insert_new(connection, tables.line_texts, list(_text_rows(connection, run_id, users, used)))
+    insert_all_new(connection, tables.stack_lines, rows)
+    insert_all_new(connection, tables.unsettled_stacks, unsettled)
+    insert_all_new(connection, tables.line_texts, list(_text_rows(connection, run_id, users, used)))
 
 
 def _reopen(connection: Connection, run_id: int, batch: events.Batch) -> set[int]:
