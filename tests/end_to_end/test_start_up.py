@@ -63,7 +63,7 @@ def test_a_command(words, db_url):
     loaded = set(json.loads(done.stdout.splitlines()[-1]))
     commands = {name for name in loaded if name.startswith("tensorblame.cli.commands.")}
     assert {name.rpartition(".")[2] for name in commands} == {"top", words[0]}
-    assert sorted(loaded & {*NEVER, "sqlalchemy"}) == []
+    assert sorted(loaded & {*NEVER, "numpy", "sqlalchemy"}) == []
 
 
 def test_a_server_that_was_started_early_is_used_or_ended(db_url):

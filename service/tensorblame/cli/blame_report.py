@@ -8,7 +8,7 @@ from rich.text import Text
 from tensorblame.cli.figures import figure, health, layout, place
 from tensorblame.cli.highlight import highlighted
 from tensorblame.cli.output import BAD, NAME, lines, plain
-from tensorblame.client.tables import enum_word
+from tensorblame.client.words import enum_word, extent
 from tensorblame.text import plural
 from tensorblame.v1 import blame_pb2 as api
 from tensorblame.v1 import events_pb2 as events
@@ -120,11 +120,7 @@ def _trace(trace: TraceSummary) -> Text:
     parts = [plain(trace.name, NAME), layout(trace)]
     if trace.health != events.HEALTH_FINITE:
         parts.append(health(trace))
-    if trace.HasField("min"):
-        low, high = figure(trace, "min"), figure(trace, "max")
-        parts.append(Text(f"= {low}" if trace.min == trace.max else f"{low} to {high}"))
-    elif trace.HasField("zero") and trace.health == events.HEALTH_FINITE:
-        parts.append(Text(f"{trace.negative:,} negative and {trace.zero:,} zero of {trace.size:,}"))
+    parts.append(Text(extent(trace)))
     if trace.HasField("norm") and trace.role != events.ROLE_LOSS:
         parts.append(Text(f"norm {figure(trace, 'norm')}"))
     return Text("  ").join(part for part in parts if part)

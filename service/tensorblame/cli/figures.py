@@ -1,4 +1,4 @@
-"""Times, places and a trace's figures, in the words that all commands use."""
+"""Times, places and a trace's figures, styled alike in all commands."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -6,22 +6,12 @@ from typing import Literal
 from rich.text import Text
 
 from tensorblame.cli.output import BAD, NAME, count, plain, table
-from tensorblame.client.tables import enum_word
+from tensorblame.client import words
 from tensorblame.v1 import events_pb2 as events
 from tensorblame.v1.tensors_pb2 import TraceSummary
 
-TimeUnit = Literal["us", "ms", "s"]
-NANOSECONDS: dict[TimeUnit, int] = {"s": 10**9, "ms": 10**6, "us": 10**3}
-
 _BAR_CELLS = 10
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-
-
-def duration(nanoseconds: int, unit: TimeUnit | None = None) -> str:
-    if unit:
-        return f"{nanoseconds / NANOSECONDS[unit]:,.{1 if unit == 'us' else 3}f} {unit}"
-    unit = next((name for name, size in NANOSECONDS.items() if nanoseconds >= size), "us")
-    return f"{nanoseconds / NANOSECONDS[unit]:,.{1 if unit == 'us' else 2}f} {unit}"
 
 
 def bar(part: int, whole: int) -> Text:
@@ -30,8 +20,7 @@ def bar(part: int, whole: int) -> Text:
 
 
 def place(path: str, line: int) -> Text:
-    name = path.replace("\\", "/").rpartition("/")[2]
-    return plain(f"{name}:{line}" if path else "")
+    return plain(words.place(path, line))
 
 
 def non_finite_traces(non_finite: int, measured: int) -> Text:
@@ -39,17 +28,12 @@ def non_finite_traces(non_finite: int, measured: int) -> Text:
 
 
 def layout(trace: TraceSummary) -> Text:
-    dims = ", ".join(str(dim) if dim >= 0 else "?" for dim in trace.shape.dims)
-    return plain(trace.dtype + (f"[{dims}]" if trace.HasField("shape") else ""))
+    return plain(words.layout(trace))
 
 
 def health(trace: TraceSummary) -> Text:
-    if trace.health != events.HEALTH_NON_FINITE:
-        return Text("finite") if trace.health else Text("not seen", "dim")
-    kinds = {"NaN": trace.nan, "-Inf": trace.negative_inf, "+Inf": trace.positive_inf}
-    found = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number)
-    whole = f" of {trace.size:,}" if trace.HasField("size") else ""
-    return Text(found + whole if found else "non-finite", BAD)
+    styles = {events.HEALTH_FINITE: "", events.HEALTH_NON_FINITE: BAD}
+    return Text(words.health(trace), styles.get(trace.health, "dim"))
 
 
 def figure(trace: TraceSummary, name: Literal["step", "size", "min", "max", "norm"]) -> Text:
@@ -68,7 +52,7 @@ def figures(trace: TraceSummary) -> list[Text]:
         layout(trace),
         health(trace),
         *magnitudes,
-        Text(enum_word(events.Role.Name(trace.role))),
+        Text(words.word_of(trace, "role")),
     ]
 
 
@@ -86,7 +70,7 @@ def trace_table(traces: Iterable[TraceSummary]) -> None:
                 Text(str(numbers[trace.name]), "dim"),
                 figure(trace, "step"),
                 Text(str(trace.rank) if has_ranks else ""),
-                Text(duration(trace.elapsed_us * 1000, "ms")),
+                Text(words.duration(trace.elapsed_us * 1000, "ms")),
                 *figures(trace),
             ]
         )

@@ -7,9 +7,10 @@ from typing import Literal
 
 from rich.text import Text
 
-from tensorblame.cli.figures import TimeUnit, bar, duration
+from tensorblame.cli.figures import bar
 from tensorblame.cli.listing import listing
 from tensorblame.cli.output import out, plain
+from tensorblame.client.words import TimeUnit, duration
 from tensorblame.v1 import analyzer_pb2 as api
 
 Cost = Literal["exec-time", "op-time"]

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from tensorblame import limits
-from tensorblame.cli.figures import TimeUnit
 from tensorblame.client.inspection import HealthFilter
+from tensorblame.client.words import TimeUnit
 from tensorblame.text import encodable
 
 _WHERE = "Where the runs are"

@@ -1,16 +1,19 @@
 """The analyst's questions about a run's graph, values and time."""
 
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from google.protobuf.message import Message
-from numpy.typing import NDArray
 
 from tensorblame.client.base import BaseClient, file_query
-from tensorblame.client.tables import Table, as_table
-from tensorblame.columns.values import from_npy
 from tensorblame.errors import InvalidError, NotFoundError
 from tensorblame.text import encodable
 from tensorblame.v1 import analyzer_pb2, graph_pb2, profile_pb2, stepping_pb2, tensors_pb2
+
+# NumPy is imported where it is used, since most commands start sooner without it.
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tensorblame.client.tables import Table
 
 # One step, consecutive steps, or all.
 Steps = int | range | None
@@ -115,9 +118,9 @@ class InspectingClient(BaseClient):
         )
         return self._all_pages(self._stub.ListTraces, request, "traces")
 
-    def history(self, name: str, **options: Any) -> Table:
+    def history(self, name: str, **options: Any) -> "Table":
         """What `traces` finds, as a table."""
-        return as_table(self.traces(name, **options))
+        return self.table(self.traces(name, **options))
 
     def tensor(
         self,
@@ -142,8 +145,10 @@ class InspectingClient(BaseClient):
         )
         return self._call(self._stub.GetTensor, request)
 
-    def value(self, name: str, **options: Any) -> NDArray[Any]:
+    def value(self, name: str, **options: Any) -> "NDArray[Any]":
         """What `tensor` finds, as an array."""
+        from tensorblame.columns.values import from_npy
+
         reply = self.tensor(name, **options)
         if not reply.npy:
             raise NotFoundError(" ".join([f"{reply.trace.name}:", *reply.notes]))
@@ -235,8 +240,10 @@ class InspectingClient(BaseClient):
         return self._all_pages(self._stub.AnnotateProfile, request, "lines")
 
     @staticmethod
-    def table(reply: Message) -> Table:
+    def table(reply: Message) -> "Table":
         """The rows of any reply as NumPy columns, by name. A figure not measured is NaN."""
+        from tensorblame.client.tables import as_table
+
         return as_table(reply)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
+from tensorblame.client.words import enum_word
 from tensorblame.errors import InvalidError
 from tensorblame.v1 import events_pb2 as events
 
@@ -19,11 +20,6 @@ def as_table(reply: Message) -> Table:
         if field.message_type and isinstance(rows := getattr(reply, field.name), Sequence):
             return dict(_columns(field.message_type, rows, prefix=""))
     raise InvalidError(f"A {reply.DESCRIPTOR.name} has no rows.")
-
-
-def enum_word(name: str) -> str:
-    """`HEALTH_NON_FINITE` as "non-finite". Empty for the unspecified value."""
-    return name.partition("_")[2].removesuffix("UNSPECIFIED").lower().replace("_", "-")
 
 
 def _columns(kind: Any, rows: Sequence[Any], prefix: str) -> Iterator[tuple[str, NDArray[Any]]]:

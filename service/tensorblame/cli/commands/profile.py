@@ -5,10 +5,11 @@ import typer
 from rich.text import Text
 
 from tensorblame.cli import options
-from tensorblame.cli.figures import NANOSECONDS, TimeUnit, duration, place
+from tensorblame.cli.figures import place
 from tensorblame.cli.output import NAME, count, plain, show, table
 from tensorblame.client.analyzer import connect
 from tensorblame.client.inspection import ProfileSort
+from tensorblame.client.words import NANOSECONDS, TimeUnit, duration
 from tensorblame.text import plural
 from tensorblame.v1 import profile_pb2 as api
 

@@ -1,0 +1,60 @@
+"""Times, places and a trace's figures, in the words that commands, pages and notebooks share."""
+
+from typing import Any, Literal
+
+from google.protobuf.message import Message
+
+from tensorblame.v1 import events_pb2 as events
+from tensorblame.v1.tensors_pb2 import TraceSummary
+
+TimeUnit = Literal["us", "ms", "s"]
+NANOSECONDS: dict[TimeUnit, int] = {"s": 10**9, "ms": 10**6, "us": 10**3}
+
+
+def enum_word(name: str) -> str:
+    """`HEALTH_NON_FINITE` as "non-finite". Empty for the unspecified value."""
+    return name.partition("_")[2].removesuffix("UNSPECIFIED").lower().replace("_", "-")
+
+
+def word_of(message: Message, field: str) -> str:
+    """An enum field as a word, such as "silent-writer" for `ALERT_KIND_SILENT_WRITER`."""
+    kind: Any = message.DESCRIPTOR.fields_by_name[field].enum_type
+    prefix = kind.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    value = kind.values_by_number.get(getattr(message, field), kind.values_by_number[0])
+    return enum_word(f"_{value.name.removeprefix(prefix)}")
+
+
+def duration(nanoseconds: int, unit: TimeUnit | None = None) -> str:
+    if unit:
+        return f"{nanoseconds / NANOSECONDS[unit]:,.{1 if unit == 'us' else 3}f} {unit}"
+    unit = next((name for name, size in NANOSECONDS.items() if nanoseconds >= size), "us")
+    return f"{nanoseconds / NANOSECONDS[unit]:,.{1 if unit == 'us' else 2}f} {unit}"
+
+
+def place(path: str, line: int) -> str:
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return f"{name}:{line}" if path else ""
+
+
+def layout(trace: TraceSummary) -> str:
+    dims = ", ".join(str(dim) if dim >= 0 else "?" for dim in trace.shape.dims)
+    return trace.dtype + (f"[{dims}]" if trace.HasField("shape") else "")
+
+
+def health(trace: TraceSummary) -> str:
+    if trace.health != events.HEALTH_NON_FINITE:
+        return "finite" if trace.health else "not seen"
+    kinds = {"NaN": trace.nan, "-Inf": trace.negative_inf, "+Inf": trace.positive_inf}
+    found = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number)
+    whole = f" of {trace.size:,}" if trace.HasField("size") else ""
+    return found + whole if found else "non-finite"
+
+
+def extent(trace: TraceSummary) -> str:
+    """What is known of where the finite elements lie."""
+    if trace.HasField("min"):
+        low, high = f"{trace.min:.4g}", f"{trace.max:.4g}"
+        return f"= {low}" if trace.min == trace.max else f"{low} to {high}"
+    if trace.HasField("zero") and trace.health == events.HEALTH_FINITE:
+        return f"{trace.negative:,} negative and {trace.zero:,} zero of {trace.size:,}"
+    return ""
