@@ -44,6 +44,7 @@ def test_each_step_and_rank_shows_the_worst_that_is_known_of_it(server, stub):
         trace(2, 10, step=1, health=BAD),
         trace(3, 11, step=2, health=BAD, role=events.ROLE_SKIPPED_GRADIENT),
         trace(2, 12, step=3),
+        trace(2, 15, health=BAD),
         trace(4, 13, step=0, health=FINITE, role=events.ROLE_GRADIENT, norm=3),
         trace(5, 14, step=0, health=FINITE, role=events.ROLE_GRADIENT, norm=4),
     ]
@@ -53,6 +54,7 @@ def test_each_step_and_rank_shows_the_worst_that_is_known_of_it(server, stub):
     assert picture(reply) == [".....X", "      ", ".ns   "]
     assert [each.loss for each in reply.periods if each.HasField("loss")] == [0, 1, 2, 3, 4]
     assert [p.gradient_norm for p in reply.periods if p.HasField("gradient_norm")] == [5]
+    assert "1 trace with no step, 1 of them non-finite" in reply.notes[0]
     assert picture(get(stub, min_step=4, max_step=99))[0] == ".X"
     assert "The last step is 5." in get(stub, min_step=6).notes[0]
 

@@ -108,10 +108,13 @@ def get_tensor(connection: Connection, request: api.GetTensorRequest) -> api.Get
 def _read(selection: Selection, node: reads.Node, slot: int | None) -> _History:
     totals = selection.run.tensors.get(node.id, [])
     first_us = min((total.first_us for total in totals), default=math.inf)
+    # Once all its traces are found, the rest of the log stays shut.
+    unread = sum(total.traces for total in totals)
     tables, origins = [], []
     for span in selection.spans:
-        if span.last_us >= first_us:
+        if unread and span.last_us >= first_us:
             traces = selection.read(span, node.id)
+            unread -= len(traces)
             tables.append(traces if slot is None else traces.where(traces.rows["slot"] == slot))
             origins.append((selection.writers[span.writer_id].rank, span.writer_id))
     traces = Traces.join(tables)

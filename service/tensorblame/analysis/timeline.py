@@ -35,7 +35,14 @@ def get_timeline(
     else:
         last = f"The last step is {end - 1}." if end else "No trace has a step."
         reply.notes.append(f"There are no steps to show. {last}")
-    reply.notes.extend(describe_gaps(run, {writer.id for writer in writers}))
+    ids = [writer.id for writer in writers]
+    traces, non_finite = timeline.without_step(connection, run.id, ids)
+    if traces:
+        reply.notes.append(
+            f"The timeline leaves out {plural(traces, 'trace')} with no step, {non_finite:,} of "
+            "them non-finite."
+        )
+    reply.notes.extend(describe_gaps(run, set(ids)))
     return reply
 
 

@@ -39,6 +39,7 @@ class AnalyzerService(analyzer_pb2_grpc.AnalyzerServiceServicer):
     WalkGraph = _query("trees:walk_graph")
     ListTensors = _query("tensors:list_tensors")
     ListTraces = _query("tensor:list_traces")
+    ListRanges = _query("magnitudes:list_ranges")
     GetTensor = _query("tensor:get_tensor")
     WalkStep = _query("stepping:walk_step")
     ListProfile = _query("profile:list_profile")

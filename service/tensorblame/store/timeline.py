@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from tensorblame.store import tables
 from tensorblame.store.database import Connection
+from tensorblame.store.health import OVERFLOWED_SQUARES
 from tensorblame.store.reads import total
 
 
@@ -22,6 +23,17 @@ class Cell(NamedTuple):
     # The greatest of one writer in one step. None if none was finite.
     gradient_squares: float | None
     weight_squares: float | None
+
+
+def without_step(connection: Connection, run_id: int, writer_ids: Sequence[int]) -> tuple[int, int]:
+    """How many traces have no step, and how many of those are non-finite."""
+    health = tables.step_health.c
+    query = sa.select(total(health.traces), total(health.non_finite))
+    query = query.where(
+        health.run_id == run_id, health.writer_id.in_(writer_ids), health.step == -1
+    )
+    traces, non_finite = connection.execute(query).one()
+    return traces or 0, non_finite or 0
 
 
 def first_steps(
@@ -48,8 +60,16 @@ def cells(
     health, writer = tables.step_health.c, tables.writers.c
     # Written out, since PostgreSQL takes two parameters for two different expressions.
     band = writer.rank // sa.literal_column(str(ranks_per_band), sa.Integer)
-    sound_gradients = (health.gradients > 0) & (health.bad_gradients == 0)
-    sound_weights = (health.weights > 0) & (health.bad_weights == 0)
+
+    def greatest(kind: str) -> sa.ColumnElement[float]:
+        squares = health[f"{kind}_squares"]
+        is_known = (
+            (health[f"{kind}s"] > 0)
+            & (health[f"bad_{kind}s"] == 0)
+            & (squares < OVERFLOWED_SQUARES)
+        )
+        return sa.func.max(sa.case((is_known, squares)))
+
     query = (
         sa.select(
             band,
@@ -59,8 +79,8 @@ def cells(
             total(health.bad_losses + health.bad_gradients + health.bad_weights),
             total(health.losses),
             sa.func.sum(health.loss_sum),
-            sa.func.max(sa.case((sound_gradients, health.gradient_squares))),
-            sa.func.max(sa.case((sound_weights, health.weight_squares))),
+            greatest("gradient"),
+            greatest("weight"),
         )
         .where(writer.run_id == run_id, writer.id == health.writer_id)
         .where(health.run_id == run_id, health.writer_id.in_(writer_ids))

@@ -110,6 +110,11 @@ class AnalyzerServiceStub(object):
                 request_serializer=tensorblame_dot_v1_dot_tensors__pb2.ListTracesRequest.SerializeToString,
                 response_deserializer=tensorblame_dot_v1_dot_tensors__pb2.ListTracesResponse.FromString,
                 _registered_method=True)
+        self.ListRanges = channel.unary_unary(
+                '/tensorblame.v1.AnalyzerService/ListRanges',
+                request_serializer=tensorblame_dot_v1_dot_timeline__pb2.ListRangesRequest.SerializeToString,
+                response_deserializer=tensorblame_dot_v1_dot_timeline__pb2.ListRangesResponse.FromString,
+                _registered_method=True)
         self.GetTensor = channel.unary_unary(
                 '/tensorblame.v1.AnalyzerService/GetTensor',
                 request_serializer=tensorblame_dot_v1_dot_tensors__pb2.GetTensorRequest.SerializeToString,
@@ -233,6 +238,13 @@ class AnalyzerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRanges(self, request, context):
+        """One tensor's magnitude over the whole run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetTensor(self, request, context):
         """One trace, and its value if that is stored.
         """
@@ -333,6 +345,11 @@ def add_AnalyzerServiceServicer_to_server(servicer, server):
                     servicer.ListTraces,
                     request_deserializer=tensorblame_dot_v1_dot_tensors__pb2.ListTracesRequest.FromString,
                     response_serializer=tensorblame_dot_v1_dot_tensors__pb2.ListTracesResponse.SerializeToString,
+            ),
+            'ListRanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRanges,
+                    request_deserializer=tensorblame_dot_v1_dot_timeline__pb2.ListRangesRequest.FromString,
+                    response_serializer=tensorblame_dot_v1_dot_timeline__pb2.ListRangesResponse.SerializeToString,
             ),
             'GetTensor': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTensor,
@@ -733,6 +750,33 @@ class AnalyzerService(object):
             '/tensorblame.v1.AnalyzerService/ListTraces',
             tensorblame_dot_v1_dot_tensors__pb2.ListTracesRequest.SerializeToString,
             tensorblame_dot_v1_dot_tensors__pb2.ListTracesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorblame.v1.AnalyzerService/ListRanges',
+            tensorblame_dot_v1_dot_timeline__pb2.ListRangesRequest.SerializeToString,
+            tensorblame_dot_v1_dot_timeline__pb2.ListRangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -120,6 +120,12 @@ class AnalyzerServiceStub:
     ]
     """One tensor's history."""
 
+    ListRanges: grpc.UnaryUnaryMultiCallable[
+        tensorblame.v1.timeline_pb2.ListRangesRequest,
+        tensorblame.v1.timeline_pb2.ListRangesResponse,
+    ]
+    """One tensor's magnitude over the whole run."""
+
     GetTensor: grpc.UnaryUnaryMultiCallable[
         tensorblame.v1.tensors_pb2.GetTensorRequest,
         tensorblame.v1.tensors_pb2.GetTensorResponse,
@@ -228,6 +234,12 @@ class AnalyzerServiceAsyncStub:
         tensorblame.v1.tensors_pb2.ListTracesResponse,
     ]
     """One tensor's history."""
+
+    ListRanges: grpc.aio.UnaryUnaryMultiCallable[
+        tensorblame.v1.timeline_pb2.ListRangesRequest,
+        tensorblame.v1.timeline_pb2.ListRangesResponse,
+    ]
+    """One tensor's magnitude over the whole run."""
 
     GetTensor: grpc.aio.UnaryUnaryMultiCallable[
         tensorblame.v1.tensors_pb2.GetTensorRequest,
@@ -365,6 +377,14 @@ class AnalyzerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorblame.v1.tensors_pb2.ListTracesResponse, collections.abc.Awaitable[tensorblame.v1.tensors_pb2.ListTracesResponse]]:
         """One tensor's history."""
+
+    @abc.abstractmethod
+    def ListRanges(
+        self,
+        request: tensorblame.v1.timeline_pb2.ListRangesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorblame.v1.timeline_pb2.ListRangesResponse, collections.abc.Awaitable[tensorblame.v1.timeline_pb2.ListRangesResponse]]:
+        """One tensor's magnitude over the whole run."""
 
     @abc.abstractmethod
     def GetTensor(
