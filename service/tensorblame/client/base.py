@@ -1,5 +1,6 @@
 """What all of the analyst's methods share: the connection, paging, and arguments as messages."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -17,6 +18,10 @@ class BaseClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._stub = analyzer_pb2_grpc.AnalyzerServiceStub(endpoint.channel)
+        if "IPython" in sys.modules:
+            from tensorblame.client import notebook
+
+            notebook.register()
 
     def close(self) -> None:
         self._endpoint.close()
