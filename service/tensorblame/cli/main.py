@@ -25,6 +25,8 @@ _PANELS = {
     },
     "Ask": {
         "why": "why:why",
+        "ui": "ui:ui",
+        "report": "report:report",
         "watch": "watch:watch",
         "diff": "diff:diff",
         "runs": "runs:runs",

@@ -1,12 +1,13 @@
 import contextlib
 import logging
 import os
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from tensorblame.cli import options
+from tensorblame.cli import options, quantities
 from tensorblame.cli.output import out, plain
 from tensorblame.cli.signals import stop_requests
 from tensorblame.errors import InvalidError
@@ -24,6 +25,13 @@ def serve(
     listen: Annotated[
         str, _setting("listen", "Port 0 takes any free one.", "HOST:PORT")
     ] = "127.0.0.1:6116",
+    http: Annotated[
+        str | None, _setting("http", "Also serve the pages, under the same tokens.", "HOST:PORT")
+    ] = None,
+    http_host: Annotated[
+        list[str] | None,
+        _setting("http-host", "A name by which the team reaches the pages. Repeatable.", "NAME"),
+    ] = None,
     tfdbg: Annotated[
         str | None,
         _setting("tfdbg", "Also take tfdbg v1's streams, which carry no token.", "HOST:PORT"),
@@ -42,6 +50,21 @@ def serve(
             "Allow what has no token: beyond loopback while there are none, and --tfdbg.",
         ),
     ] = False,
+    keep_for: Annotated[
+        timedelta | None,
+        _setting(
+            "keep-for", "Prune traces older than this, such as 7d.", "AGE", parser=quantities.age
+        ),
+    ] = None,
+    keep_bytes: Annotated[
+        int | None,
+        _setting(
+            "keep-bytes",
+            "Prune the oldest traces beyond this size, such as 200GB.",
+            "SIZE",
+            parser=quantities.size,
+        ),
+    ] = None,
     log_format: Annotated[
         Literal["text", "json"], _setting("log-format", "The log goes to standard error.")
     ] = "text",
@@ -56,6 +79,7 @@ def serve(
     from tensorblame.server.app import Server
     from tensorblame.server.listening import Tls, is_loopback
     from tensorblame.server.metrics import Metrics
+    from tensorblame.server.retention import retaining
     from tensorblame.server.tfdbg_listener import TfdbgListener
     from tensorblame.store import tokens
     from tensorblame.store.schema import open_database
@@ -71,9 +95,26 @@ def serve(
         if supplied := os.environ.get("TENSORBLAME_ADMIN_TOKEN", "").strip():
             with database.writing() as connection:
                 tokens.supply(connection, supplied)
-        server = Server(database, listen, tls=tls, insecure=insecure, observe=counts.count_call)
+        server = Server(
+            database,
+            listen,
+            tls=tls,
+            insecure=insecure,
+            also_exposed=[http] if http else [],
+            local=bool(http),
+            observe=counts.count_call,
+        )
         running.callback(server.stop)
+        if keep_for is not None or keep_bytes is not None:
+            running.enter_context(retaining(database, keep_for, keep_bytes))
         lines = [f"Serving {database} on {'grpcs://' if tls else ''}{server.address}"]
+        if http:
+            from tensorblame.web.server import team_pages
+
+            files = (tls.cert_file, tls.key_file) if tls else None
+            pages = team_pages(server.local_address, http, http_host or [], files)
+            running.callback(pages.stop)
+            lines.append(f"Pages are at {pages.url}")
         if tfdbg:
             listener = TfdbgListener(database, tfdbg, insecure=insecure, observe=counts.count_call)
             running.callback(listener.stop)
@@ -81,7 +122,7 @@ def serve(
         if metrics:
             address = running.enter_context(counts.serving(server, metrics))
             lines.append(f"Metrics are at http://{address}/metrics")
-        if not tls and not is_loopback(listen):
+        if not tls and not all(map(is_loopback, filter(None, [listen, http]))):
             logger.warning("There is no TLS: source code and tokens cross the network unencrypted.")
         for line in lines:
             out.print(plain(line))

@@ -1,0 +1,52 @@
+import contextlib
+import html
+import secrets
+import tempfile
+import threading
+import webbrowser
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorblame.cli import options
+from tensorblame.cli.output import out, plain
+from tensorblame.cli.signals import stop_requests
+from tensorblame.client.endpoint import Endpoint
+
+
+def ui(
+    port: Annotated[int, options.number("On 127.0.0.1. Default: any free one.", most=65535)] = 0,
+    browser: Annotated[bool, typer.Option(help="Open a browser on it.")] = True,
+    run: Annotated[
+        str, typer.Option(metavar="NAME", help="Start at this run.", show_default=False)
+    ] = "",
+    db: options.Db = None,
+    server: options.Server = None,
+) -> None:
+    """Look at the runs in a browser. Only whoever has the printed link can."""
+    from tensorblame.web.reader import Reader
+    from tensorblame.web.server import own_pages
+    from tensorblame.web.visit import url
+
+    with stop_requests() as stop, contextlib.ExitStack() as running:
+        reader = running.enter_context(Reader(Endpoint(db, server)))
+        reader.page_of_runs(1)  # A wrong address or token fails here, and not in the browser.
+        key = secrets.token_urlsafe(24)
+        pages = own_pages(reader, key, port)
+        running.callback(pages.stop)
+        # A browser sends a fragment to no server, so the key reaches no log.
+        link = f"{pages.url}{url('run', run=run) if run else ''}#key={key}"
+        out.print(plain(f"Open {link}"))
+        out.print("Ctrl-C stops it.", style="dim")
+        if browser:
+            _open(link, Path(running.enter_context(tempfile.TemporaryDirectory())))
+        stop.wait()
+
+
+def _open(link: str, private_folder: Path) -> None:
+    """By way of a file, since every user of the machine can see a browser's arguments."""
+    door = private_folder / "tensorblame.html"
+    door.write_text(f'<meta http-equiv="refresh" content="0; url={html.escape(link)}">')
+    # Some browsers keep the call until they close.
+    threading.Thread(target=webbrowser.open, args=[door.as_uri()], daemon=True).start()

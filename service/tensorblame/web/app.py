@@ -1,0 +1,143 @@
+"""The routes. They and their parameters are public: docs/web.md lists them."""
+
+import re
+from collections.abc import Callable, Collection
+from urllib.parse import parse_qsl
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from tensorblame.errors import PermissionDeniedError, TensorblameError, UnauthenticatedError
+from tensorblame.web import gate
+from tensorblame.web.pages import diff, node, profile, report, run, runs, source, tensors
+from tensorblame.web.rendering import render
+from tensorblame.web.verdicts import Verdicts
+from tensorblame.web.visit import Context, Visit
+
+_PAGES: dict[str, Callable[[Visit], Context]] = {
+    "": runs.page,
+    "run": run.page,
+    "source": source.page,
+    "tensors": tensors.page,
+    "node": node.page,
+    "profile": profile.page,
+    "diff": diff.page,
+    "report": report.page,
+}
+_STATUSES = {"INVALID_ARGUMENT": 400, "NOT_FOUND": 404, "UNAVAILABLE": 503}
+_OWN_PAGE = re.compile(rf"\./({'|'.join(_PAGES)})([?#][!-~]*)?")
+_FORM_BYTES = 64 << 10
+_COOKIE_SECONDS = 30 * 24 * 3600
+
+
+class Site:
+    """`hosts` are the names that it answers to, besides localhost and addresses."""
+
+    def __init__(self, readers: gate.Readers, hosts: Collection[str], is_personal: bool) -> None:
+        self._readers, self._hosts, self._is_personal = readers, hosts, is_personal
+        self._verdicts = Verdicts()
+        self.app = Starlette(
+            routes=[
+                *(Route(f"/{name}", self._page) for name in _PAGES),
+                Route("/sign-in", self._sign_in, methods=["POST"]),
+                Route("/sign-out", self._sign_out, methods=["POST"]),
+                Mount("/static", StaticFiles(packages=[("tensorblame.web", "static")])),
+            ],
+            middleware=[
+                Middleware(GZipMiddleware, compresslevel=1),
+                Middleware(BaseHTTPMiddleware, dispatch=self._guard),
+            ],
+        )
+
+    def close(self) -> None:
+        self._verdicts.close()
+
+    async def _guard(self, request: Request, proceed: RequestResponseEndpoint) -> Response:
+        if not gate.is_own_host(request, self._hosts):
+            advice = "Use localhost." if self._is_personal else "`serve --http-host` adds one."
+            response: Response = PlainTextResponse(f"This is not our host name. {advice}", 421)
+        elif request.method == "POST" and not gate.is_own_form(request):
+            response = PlainTextResponse("This form came from another site.", 403)
+        else:
+            response = await proceed(request)
+        response.headers.update(gate.HEADERS)
+        # Pages are kept nowhere, and the style sheet is asked for again after an upgrade.
+        response.headers["Cache-Control"] = "no-cache" if "etag" in response.headers else "no-store"
+        return response
+
+    def _page(self, request: Request) -> Response:
+        name, token = request.url.path.removeprefix("/"), gate.token_of(request)
+        try:
+            visit = Visit(self._readers(token), self._verdicts, request.query_params)
+            response = self._draw(request, name or "runs", _PAGES[name](visit))
+        except (UnauthenticatedError, PermissionDeniedError) as error:
+            wanted = f"./{name}?{request.url.query}".removesuffix("?")
+            return self._ask_for_token(request, wanted, error if token else None)
+        except TensorblameError as error:
+            return self._failure(request, error)
+        if name == "report":
+            response.headers["Content-Disposition"] = 'attachment; filename="report.html"'
+        return response
+
+    async def _sign_in(self, request: Request) -> Response:
+        form = await _form(request)
+        token, wanted = form.get("token", "").strip(), form.get("next", "")
+        wanted = wanted if _OWN_PAGE.fullmatch(wanted) else "./"
+        try:
+            await run_in_threadpool(lambda: self._readers(token).page_of_runs(1))
+        except (UnauthenticatedError, PermissionDeniedError) as error:
+            return self._ask_for_token(request, wanted, error)
+        except TensorblameError as error:
+            return self._failure(request, error)
+        response = RedirectResponse(wanted, 303)
+        # Lax, so that a link from a chat opens. No page changes anything.
+        response.set_cookie(
+            gate.cookie_name(request),
+            token,
+            max_age=_COOKIE_SECONDS,
+            secure=request.headers.get("origin", str(request.url)).startswith("https:"),
+            httponly=True,
+            samesite="lax",
+        )
+        return response
+
+    def _sign_out(self, request: Request) -> Response:
+        response = RedirectResponse("./", 303)
+        response.delete_cookie(gate.cookie_name(request))
+        return response
+
+    def _ask_for_token(
+        self, request: Request, wanted: str, error: TensorblameError | None
+    ) -> Response:
+        status = 403 if isinstance(error, PermissionDeniedError) else 401
+        context: Context = {"wanted": wanted, "error": str(error or ""), "is_signed_in": False}
+        response = self._draw(request, "sign_in", context, status)
+        response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+    def _failure(self, request: Request, error: TensorblameError) -> Response:
+        return self._draw(request, "error", {"error": str(error)}, _STATUSES.get(error.status, 500))
+
+    def _draw(self, request: Request, name: str, context: Context, status: int = 200) -> Response:
+        common: Context = {
+            "query": request.query_params,
+            "is_personal": self._is_personal,
+            "is_signed_in": gate.cookie_name(request) in request.cookies,
+        }
+        return HTMLResponse(render(f"{name}.html", common | context), status)
+
+
+async def _form(request: Request) -> dict[str, str]:
+    body = b""
+    async for part in request.stream():
+        if len(body := body + part) > _FORM_BYTES:
+            raise HTTPException(413)
+    return dict(parse_qsl(body.decode(errors="replace")))

@@ -1,0 +1,116 @@
+"""Lays out a node between two levels of its inputs and two of its recipients."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorblame.v1.graph_pb2 import Branch, Neighbor, NodeSummary
+
+# In pixels.
+BOX_WIDTH, BOX_HEIGHT = 184, 42
+_COLUMN, _ROW = 232, 52
+# By distance from the node.
+_MOST_SHOWN = {1: 6, 2: 2}
+
+
+class Box(NamedTuple):
+    x: float
+    y: float
+    # None for a box that stands for `more` others.
+    node: Neighbor | None
+    more: int = 0
+    is_on_path: bool = False
+    is_non_finite: bool = False
+
+
+class Arrow(NamedTuple):
+    source: Box
+    target: Box
+    is_on_path: bool
+    is_control: bool
+
+
+@dataclass
+class Drawing:
+    # The node itself comes first.
+    boxes: list[Box] = field(default_factory=list)
+    arrows: list[Arrow] = field(default_factory=list)
+
+    @property
+    def bounds(self) -> tuple[float, float, float, float]:
+        """Left, top, width and height, with room for the outlines."""
+        xs, ys = [box.x for box in self.boxes], [box.y for box in self.boxes]
+        width, height = max(xs) - min(xs) + BOX_WIDTH, max(ys) - min(ys) + BOX_HEIGHT
+        return min(xs) - 4, min(ys) - 4, width + 8, height + 8
+
+
+class _Twig(NamedTuple):
+    node: Neighbor | None
+    more: int = 0
+    twigs: Sequence["_Twig"] = ()
+
+    @property
+    def rows(self) -> int:
+        return sum(twig.rows for twig in self.twigs) or 1
+
+
+def draw(
+    node: NodeSummary,
+    inputs: Iterable[Branch],
+    recipients: Iterable[Branch],
+    path: Sequence[Neighbor],
+) -> Drawing:
+    """`inputs` and `recipients` are trees of depth two, and `path` is the NaN's."""
+    inputs, recipients = list(inputs), list(recipients)
+    spoiled = {each.neighbor.node_id for each in inputs + recipients if each.non_finite_traces}
+    spoiled |= {node.id} if node.non_finite_traces else set()
+    on_path = {each.node_id for each in path}
+    hops = {(one.node_id, other.node_id) for one, other in itertools.pairwise(path)}
+
+    def box(twig: _Twig, x: float, y: float) -> Box:
+        id = twig.node.node_id if twig.node else None
+        return Box(x, y, twig.node, twig.more, id in on_path, id in spoiled)
+
+    def place(twigs: Sequence[_Twig], parent: Box, side: int) -> None:
+        row = -sum(twig.rows for twig in twigs) / 2
+        for twig in twigs:
+            child = box(twig, parent.x + side * _COLUMN, parent.y + (row + twig.rows / 2) * _ROW)
+            source, target = (parent, child)[::side]
+            ends = tuple(end.node and end.node.node_id for end in (source, target))
+            is_control = bool(twig.node and twig.node.control)
+            drawing.boxes.append(child)
+            drawing.arrows.append(Arrow(source, target, ends in hops, is_control))
+            place(twig.twigs, child, side)
+            row += twig.rows
+
+    centre = box(_Twig(Neighbor(node_id=node.id, name=node.name, op_type=node.op_type)), 0, 0)
+    drawing = Drawing([centre])
+    place(_twigs(node.id, _edges(node.id, inputs, path[::-1])), centre, side=-1)
+    place(_twigs(node.id, _edges(node.id, recipients, path)), centre, side=1)
+    return drawing
+
+
+def _edges(
+    root: int, branches: Iterable[Branch], path: Sequence[Neighbor]
+) -> dict[int, dict[int, Neighbor]]:
+    """The path's come first. In eager code it can take edges that the first step did not."""
+    edges: dict[int, dict[int, Neighbor]] = defaultdict(dict)
+    for near, far in itertools.pairwise(path):
+        edges[near.node_id].setdefault(far.node_id, far)
+    parents = {0: root}
+    for branch in branches:
+        parents[branch.depth] = branch.neighbor.node_id
+        edges[parents[branch.depth - 1]].setdefault(branch.neighbor.node_id, branch.neighbor)
+    return edges
+
+
+def _twigs(node_id: int, edges: dict[int, dict[int, Neighbor]], distance: int = 1) -> list[_Twig]:
+    if distance not in _MOST_SHOWN:
+        return []
+    neighbors, most = list(edges[node_id].values()), _MOST_SHOWN[distance]
+    shown = neighbors if len(neighbors) <= most + 1 else neighbors[:most]
+    twigs = [_Twig(each, twigs=_twigs(each.node_id, edges, distance + 1)) for each in shown]
+    more = len(neighbors) - len(shown)
+    return [*twigs, _Twig(None, more)] if more else twigs

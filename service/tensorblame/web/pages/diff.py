@@ -1,0 +1,24 @@
+from tensorblame.errors import InvalidError, NotFoundError
+from tensorblame.web.charts import chart
+from tensorblame.web.curves import curves
+from tensorblame.web.visit import Context, Visit
+
+_SUGGESTED_RUNS = 50
+
+
+def page(visit: Visit) -> Context:
+    reader, run, other = visit.reader, visit.run, visit.text("other")
+    one, another = visit.number("rank"), visit.number("other_rank")
+    ranks = None if one is None and another is None else (one or 0, another or 0)
+    recent = [each for each in reader.page_of_runs(_SUGGESTED_RUNS).runs if each.name != run.name]
+    context: Context = {"run": run, "recent": recent, "reply": None, "notes": [], "curves": []}
+    if not (other or ranks):
+        return context
+    try:
+        reply = reader.diff(run.name, other, ranks=ranks)
+    except (InvalidError, NotFoundError) as error:  # The form above it lets them try again.
+        return context | {"notes": [str(error)]}
+    if reply.right.run != run.name:
+        ours, theirs = (curves(reader.timeline(name)) for name in (run.name, other))
+        context["curves"] = [chart(title, ours[title], beside=theirs[title]) for title in ours]
+    return context | {"reply": reply, "notes": reply.notes}

@@ -1,0 +1,16 @@
+"""The run's page as one file, with no script and no link."""
+
+import base64
+import hashlib
+from importlib import resources
+
+from markupsafe import Markup
+
+from tensorblame.web.pages.run import overview
+from tensorblame.web.visit import Context, Visit
+
+
+def page(visit: Visit) -> Context:
+    style = resources.files("tensorblame.web").joinpath("static/style.css").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return {**overview(visit, link=None), "style": Markup(style), "digest": digest}

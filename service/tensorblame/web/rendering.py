@@ -1,0 +1,65 @@
+"""The templates, and the filters through which they show replies."""
+
+import math
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from tensorblame.client import words
+from tensorblame.text import plural, printable
+from tensorblame.web import highlight
+from tensorblame.web.visit import Context, url
+
+_HEAT_LEVELS = 4
+
+
+def render(template: str, context: Context) -> str:
+    return _TEMPLATES.get_template(template).render(context)
+
+
+def _spelled_out(value: object) -> object:
+    """Escaping leaves the characters that hide or reorder the text around them."""
+    return printable(value) if type(value) is str else value
+
+
+def _sentence(text: str) -> Markup:
+    """The Analyzer puts commands between backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
+
+
+def _figure(message: Any, field: str) -> str:
+    """Empty if it was not measured."""
+    return f"{getattr(message, field):.4g}" if message.HasField(field) else ""
+
+
+def _heat(part: float, whole: float) -> int:
+    return math.ceil(_HEAT_LEVELS * part / whole) if part else 0
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tensorblame.web"),
+    autoescape=True,
+    finalize=_spelled_out,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals.update(url=url, place=words.place)
+_TEMPLATES.filters.update(
+    count="{:,}".format,
+    duration=words.duration,
+    extent=words.extent,
+    figure=_figure,
+    health=words.health,
+    heat=_heat,
+    highlighted=highlight.lines,
+    layout=words.layout,
+    plural=plural,
+    sentence=_sentence,
+    utc=lambda microseconds: datetime.fromtimestamp(microseconds // 10**6, UTC),
+    word=words.word_of,
+)

@@ -1,0 +1,73 @@
+"""Serves the pages over HTTP, on a thread of its own."""
+
+import re
+import socket
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import uvicorn
+
+from tensorblame.errors import TensorblameError
+from tensorblame.web import gate
+from tensorblame.web.app import Site
+from tensorblame.web.reader import Reader
+
+_DRAIN_SECONDS = 5
+# A scheme, a port and a path, since people paste whole addresses.
+_AROUND_NAME = re.compile(r"^\w+://|[:/].*")
+
+
+class WebServer:
+    """Serves from its construction until `stop`. `tls` is a certificate's file and its key's."""
+
+    def __init__(self, site: Site, listen: str, tls: tuple[Path, Path] | None = None) -> None:
+        certificate, key = tls or (None, None)
+        config = uvicorn.Config(
+            site.app,
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        config.load()  # Here, so that it fails in the caller's thread.
+        self._site, self._server = site, uvicorn.Server(config)
+        listener, host = _bind(listen), listen.rpartition(":")[0]
+        self.url = f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}/"
+        self._thread = threading.Thread(target=self._server.run, args=[[listener]], name="web")
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+        self._thread.join()
+        self._site.close()
+
+
+def own_pages(reader: Reader, key: str, port: int) -> WebServer:
+    """For one user, on loopback. Other users of the machine reach that too, but lack the key."""
+    return WebServer(Site(gate.behind_key(reader, key), (), is_personal=True), f"127.0.0.1:{port}")
+
+
+def team_pages(
+    analyzer: str, listen: str, hosts: Sequence[str] = (), tls: tuple[Path, Path] | None = None
+) -> WebServer:
+    """`hosts` are the names that they answer to, besides that in `listen`."""
+    names = [_AROUND_NAME.sub("", each).lower() for each in (*hosts, listen)]
+    return WebServer(Site(gate.passing_tokens(analyzer), names, is_personal=False), listen, tls)
+
+
+def _bind(listen: str) -> socket.socket:
+    host, _, port = listen.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    problem = "it must be HOST:PORT"
+    if host and port.isdecimal() and int(port) < 2**16:
+        try:
+            return socket.create_server((host.strip("[]"), int(port)), family=family)
+        except OSError as error:
+            problem = str(error.strerror).partition(" (")[0]
+    raise TensorblameError(f"Cannot serve pages on {listen}: {problem}.")

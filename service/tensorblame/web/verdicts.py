@@ -1,0 +1,66 @@
+"""Remembers each run's `why` until the run changes, since most pages show a part of it.
+
+A caller holds the run's summary, so the Analyzer has already let that visitor read the run.
+"""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from concurrent import futures
+from typing import NamedTuple
+
+from tensorblame.errors import TensorblameError
+from tensorblame.v1.analyzer_pb2 import RunSummary
+from tensorblame.v1.blame_pb2 import WhyResponse
+from tensorblame.web.reader import Reader
+
+_MOST_RUNS = 500
+_PATIENCE_SECONDS = 0.2
+
+
+class _Known(NamedTuple):
+    run: RunSummary
+    why: WhyResponse
+
+
+class Verdicts:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[str, _Known] = {}
+        self._asked: dict[str, futures.Future[None]] = {}
+        self._worker = futures.ThreadPoolExecutor(1, "verdicts")
+
+    def of(self, reader: Reader, run: RunSummary) -> WhyResponse:
+        known = self._known.get(run.name)
+        if known and known.run == run:
+            return known.why
+        why = reader.why(run=run.name)
+        with self._lock:
+            self._known.pop(run.name, None)
+            self._known[run.name] = _Known(run, why)
+            if len(self._known) > _MOST_RUNS:
+                del self._known[next(iter(self._known))]
+        return why
+
+    def at_hand(self, reader: Reader, runs: Sequence[RunSummary]) -> dict[str, WhyResponse]:
+        """By name, those that take no long wait. The others are worked out for the next call."""
+        with self._lock:
+            self._asked = {name: job for name, job in self._asked.items() if not job.done()}
+            for run in runs:
+                if run.name not in self._asked:
+                    self._asked[run.name] = self._worker.submit(self._learn, reader, run)
+            jobs = [self._asked[run.name] for run in runs]
+        futures.wait(jobs, _PATIENCE_SECONDS)
+        # A live run's answer may be a moment old, but never that of a deleted run of its name.
+        return {
+            run.name: known.why
+            for run in runs
+            if (known := self._known.get(run.name)) and known.run.created_us == run.created_us
+        }
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+
+    def _learn(self, reader: Reader, run: RunSummary) -> None:
+        with contextlib.suppress(TensorblameError):  # The run's own page shows the error.
+            self.of(reader, run)
