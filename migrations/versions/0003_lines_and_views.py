@@ -100,13 +100,16 @@ def _writers() -> str:
 
 
 def _steps() -> str:
+    def norm(of: str) -> str:
+        # A sum of squares from 1e279 up stands for one that overflowed.
+        return f"""CASE WHEN {of}s > 0 AND bad_{of}s = 0 AND {of}_squares < 1e279
+            THEN sqrt({of}_squares) END"""
+
     return f"""
     SELECT run, rank, writer_id, step, {_time("first_us")} AS started_at,
         {_health("bad_losses + bad_gradients + bad_weights > 0")} AS health,
         CASE WHEN losses > 0 AND bad_losses = 0 THEN loss_sum / losses END AS loss,
-        CASE WHEN gradients > 0 AND bad_gradients = 0 THEN sqrt(gradient_squares) END
-            AS gradient_norm,
-        CASE WHEN weights > 0 AND bad_weights = 0 THEN sqrt(weight_squares) END AS weight_norm,
+        {norm("gradient")} AS gradient_norm, {norm("weight")} AS weight_norm,
         skipped_gradients > 0 AS is_skipped, {_TRACES}
     FROM {_of_writers("step_health")} t
     WHERE step >= 0"""
@@ -214,6 +217,7 @@ _SILENCE_US = 300_000_000
 _NODE = "LEFT JOIN nodes n ON n.run_id = t.run_id AND n.id = t.node_id"
 _OWN_LINE = "LEFT JOIN stack_lines l ON l.run_id = t.run_id AND l.stack_id = n.stack_id AND is_own"
 _FILE = "LEFT JOIN source_files f ON f.run_id = t.run_id AND f.id = t.file_id"
+# Not a join: Citus would gather every run first, with two outer joins above a union.
 _TEXT = """(SELECT x.text FROM line_texts x
     WHERE x.run_id = t.run_id AND x.file_id = t.file_id AND x.line = t.line) AS text"""
 _TENSOR = "coalesce(n.name, 'unknown') || ':' || CAST(slot AS text) AS tensor, node_id, slot"
@@ -264,20 +268,20 @@ def _writer_states() -> str:
 
 def _stack_totals() -> str:
     """What the nodes of each stack made, on all ranks."""
-    # With an outer join in this union, or two above it, Citus would gather every run first.
+    # Not a join: until it has statistics, PostgreSQL would search all the totals for each node.
     parts = f"""(
-        SELECT r.name AS run, t.run_id, n.stack_id, 0 AS nodes, 1 AS tensors,
+        SELECT r.name AS run, t.run_id, node_id, CAST(NULL AS bigint) AS stack_id,
+            0 AS nodes, count(DISTINCT slot) AS tensors,
             sum(traces) AS traces, sum(measured) AS measured, sum(non_finite) AS non_finite,
             sum(nan) AS nan, sum(inf) AS inf, min({_BAD_STEP}) AS bad_step
         FROM runs r {_then()} tensor_totals t ON t.run_id = r.id
-        {_then()} nodes n ON n.run_id = t.run_id AND n.id = t.node_id
-        GROUP BY r.name, t.run_id, n.stack_id, node_id, slot
+        GROUP BY r.name, t.run_id, node_id
         UNION ALL
-        SELECT r.name, n.run_id, n.stack_id, count(*), 0, 0, 0, 0, 0, 0, NULL
+        SELECT r.name, n.run_id, n.id, n.stack_id, 1, 0, 0, 0, 0, 0, 0, NULL
         FROM runs r {_then()} nodes n ON n.run_id = r.id
-        GROUP BY r.name, n.run_id, n.stack_id
     ) parts"""
-    return _grouped(parts, "run, run_id, stack_id", **_MADE)
+    nodes = _grouped(parts, "run, run_id, node_id", stack_id="max(stack_id)", **_MADE)
+    return _grouped(f"{nodes} by_node", "run, run_id, stack_id", **_MADE)
 
 
 def _of_writers(table: str) -> str:

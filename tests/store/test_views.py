@@ -85,6 +85,16 @@ def test_a_writer_has_real_times_and_tags(database):
     assert (started.timestamp(), tags) == (1_700_000_000.25, {"größe": "1"})
 
 
+def test_norms_add_up_unless_one_overflowed(database):
+    norms = [(0, 3.0), (0, 4.0), (1, 1e200)]
+    traces = [
+        trace(order, step=step, role=events.ROLE_GRADIENT, norm=norm)
+        for order, (step, norm) in enumerate(norms)
+    ]
+    append(database, batch(traces=traces))
+    assert rows(database, "v_steps", "run", "step, gradient_norm") == [(0, 5), (1, None)]
+
+
 def test_ops_that_trail_the_last_update_are_no_step(database, client):
     checked = [trace(step, step=step, role=LOSS, min=1.0) for step in range(3)]
     append(database, batch(traces=[*checked, trace(3, step=3)]))
