@@ -146,7 +146,7 @@ def test_a_query_stops(how, where, database, monkeypatch, caplog):
             assert ended.wait(60)
             wait_until(lambda: not server.gate.admission.budgets["queries"].used)
         assert not list_runs(api.ListRunsRequest()).runs
-    assert not caplog.text
+    assert "ListRuns" not in caplog.text  # To be cancelled is no failure.
 
 
 def test_a_query_that_is_cancelled_while_it_waits_never_runs(lite, monkeypatch):

@@ -75,7 +75,9 @@ def test_a_server_with_tls_metrics_and_a_json_log(sqlite_url, tmp_path, monkeypa
         monkeypatch.setenv("TENSORBLAME_TOKEN", ADMIN)
         with tensorblame.Writer("hush-hush") as writer:
             writer.node("x", "Input")
-        assert "hush-hush" in invoke("runs").stdout
+        invoke("export", file := tmp_path / "run.tbrun")
+        invoke("import", file, "--run", "copy")
+        assert {"hush-hush", "copy"} < set(invoke("runs").stdout.split())
         with urllib.request.urlopen(metrics) as reply:
             page = reply.read().decode()
         process.send_signal(signal.SIGTERM)
