@@ -1,7 +1,7 @@
 """Imports a folder of dumps into one run, and can be asked again as they grow."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,35 +47,43 @@ class Importer:
         self._processes: dict[FileSet, _Process] = {}
         self._report = Report(run)
 
-    def catch_up(self, progress: Progress, growing: bool = False) -> bool:
-        """Stores all that is new. True if there was anything."""
-        try:
-            self._discover(growing)
-            total = sum(sum(file_set.sizes().values()) for file_set in self._processes)
-            before = self._bytes_read()
-            for process in self._processes.values():
-                pieces = process.converter.new_pieces()
-                self._send(process, pieces, lambda: progress(self._bytes_read(), total), growing)
-            if not (growing or self._processes):
-                raise NotFoundError(why_no_dump(self._folder))
-        except OSError as error:
-            raise TensorblameError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        return self._bytes_read() > before
+    def catch_up(self, progress: Progress, growing: bool = False) -> None:
+        """Stores all that is new."""
+        for _ in self._read_each(progress, growing):
+            pass
 
     def finish(self, progress: Progress) -> Report:
-        self.catch_up(progress)
-        for process in self._processes.values():
+        for file_set in self._read_each(progress, growing=False):
+            # Forgotten as it ends, so that memory does not grow with a job's ranks.
+            process = self._processes.pop(file_set)
             notes, pieces = process.converter.conclude()
             if not pieces and process.open_cursor is not None:
                 pieces = [(Draft(), process.open_cursor)]
-            self._send(process, pieces, lambda: None)
+            self._send(process, pieces, lambda _: None)
             self._report.notes += [note for note in notes if note not in self._report.notes]
             self._report.damage += process.converter.damage
-        self._report.processes = len(self._processes)
+            self._report.processes += 1
         return self._report
 
-    def _bytes_read(self) -> int:
-        return sum(process.converter.bytes_read for process in self._processes.values())
+    def _read_each(self, progress: Progress, growing: bool) -> Iterator[FileSet]:
+        """Yields each process's files once all that is new in them is stored."""
+        try:
+            self._discover(growing)
+            if not (growing or self._processes):
+                raise NotFoundError(why_no_dump(self._folder))
+            total = sum(sum(file_set.sizes().values()) for file_set in self._processes)
+            done = 0
+
+            def sent(bytes_read: int) -> None:
+                progress(done + bytes_read, total)
+
+            for file_set in list(self._processes):
+                process = self._processes[file_set]
+                self._send(process, process.converter.new_pieces(), sent, growing)
+                done += process.converter.bytes_read
+                yield file_set
+        except OSError as error:
+            raise TensorblameError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
     def _discover(self, growing: bool) -> None:
         file_sets = find_file_sets(self._folder)
@@ -101,7 +109,7 @@ class Importer:
         self,
         process: _Process,
         pieces: Iterable[Piece],
-        sent: Callable[[], None],
+        sent: Callable[[int], None],
         growing: bool = False,
     ) -> None:
         """Converts the next batch while the server stores the last."""
@@ -119,7 +127,7 @@ class Importer:
                 self._report.traces += batch.trace_columns.count
                 self._report.nodes += len(batch.nodes)
                 self._report.source_files += len(batch.source_files)
-                sent()
+                sent(process.converter.bytes_read)
             if sending:
                 sending.result()
 
