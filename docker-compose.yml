@@ -58,12 +58,13 @@ services:
 
   server:
     <<: *tensorblame
-    command: [serve, --listen, "0.0.0.0:6116", --log-format, json]
+    command: [serve, --listen, "0.0.0.0:6116", --http, "0.0.0.0:6117", --log-format, json]
     environment:
       <<: *database
       TENSORBLAME_ADMIN_TOKEN: ${TENSORBLAME_ADMIN_TOKEN:?See docs/compose.md}
     ports:
       - "127.0.0.1:${TENSORBLAME_PORT:-6116}:6116"
+      - "127.0.0.1:${TENSORBLAME_HTTP_PORT:-6117}:6117"
     depends_on:
       migrate:
         condition: service_completed_successfully

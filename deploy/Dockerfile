@@ -12,6 +12,6 @@ COPY --from=build /opt/tensorblame /opt/tensorblame
 ENV PATH=/opt/tensorblame/bin:$PATH
 USER 10001
 WORKDIR /home/tensorblame
-EXPOSE 6116
+EXPOSE 6116 6117
 ENTRYPOINT ["tensorblame"]
 CMD ["serve", "--listen", "0.0.0.0:6116"]

@@ -6,6 +6,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import httpx
 import pytest
 import sqlalchemy as sa
 import yaml
@@ -69,7 +70,7 @@ def data_source(ports, environment, password=None):
 
 def test_the_services_work_together(monkeypatch):
     with Postgres() as postgres, contextlib.ExitStack() as running:
-        ports = {"5432": sa.make_url(postgres.url("")).port, "6116": free_port()}
+        ports = {"5432": postgres.port, "6116": free_port(), "6117": free_port()}
         services = native(TEXT, ports)["services"]
         initialize(postgres, services["postgres"]["environment"])
         _, check, *words = services["postgres"]["healthcheck"]["test"]
@@ -87,9 +88,13 @@ def test_the_services_work_together(monkeypatch):
 
         address = f"127.0.0.1:{ports['6116']}"
         assert "token" in command("runs", "--server", address, check=False).stderr
-        token = command("token", "create", "training", "--scope", "write", env=settings).stdout
-        monkeypatch.setenv("TENSORBLAME_TOKEN", token.strip())
+        scopes = "--scope", "write", "--scope", "read"
+        token = command("token", "create", "training", *scopes, env=settings).stdout.strip()
+        monkeypatch.setenv("TENSORBLAME_TOKEN", token)
         small_runs.record_training(address)
+        with httpx.Client(base_url=f"http://127.0.0.1:{ports['6117']}", trust_env=False) as pages:
+            assert not pages.get("/").is_success
+            assert pages.get("/", headers={"Authorization": f"Bearer {token}"}).is_success
 
         grafana = services["grafana"]["environment"]
         with data_source(ports, grafana) as connection:
