@@ -38,6 +38,7 @@ bench: $(VENV)/installed
 	python benchmarks/torch_step.py
 	python benchmarks/torch_memory.py
 	python benchmarks/why_speed.py
+	python benchmarks/pages_speed.py
 	python benchmarks/flood.py
 	python -m benchmarks.blame_accuracy
 

@@ -42,3 +42,11 @@ def test_the_wheel_works_elsewhere_without_tensorflow(wheel, tmp_path, tmp_path_
     command("import", dumps.make(tmp_path_factory) / "graph", **elsewhere)
     lines = query("annotate", "model.py", "--stack-top", **elsewhere)["lines"]
     assert "MatMul" in lines[dumps.line_of("tf.matmul(") - 1]["names"]
+    assert "<style>/*" in command("report", "-o", "-", **elsewhere).stdout
+
+
+def test_the_wheel_holds_every_template_and_static_file(wheel):
+    source = ROOT / "service"
+    wanted = {str(path.relative_to(source)) for path in source.glob("tensorblame/web/[st]*/*")}
+    assert "tensorblame/web/static/pages.js" in wanted
+    assert wanted <= set(wheel.namelist())

@@ -102,7 +102,7 @@ class Site:
         response.set_cookie(
             gate.cookie_name(request),
             token,
-            max_age=_COOKIE_SECONDS,
+            max_age=None if self._is_personal else _COOKIE_SECONDS,
             secure=request.headers.get("origin", str(request.url)).startswith("https:"),
             httponly=True,
             samesite="lax",

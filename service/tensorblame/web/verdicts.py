@@ -3,7 +3,6 @@
 A caller holds the run's summary, so the Analyzer has already let that visitor read the run.
 """
 
-import contextlib
 import threading
 from collections.abc import Sequence
 from concurrent import futures
@@ -35,11 +34,7 @@ class Verdicts:
         if known and known.run == run:
             return known.why
         why = reader.why(run=run.name)
-        with self._lock:
-            self._known.pop(run.name, None)
-            self._known[run.name] = _Known(run, why)
-            if len(self._known) > _MOST_RUNS:
-                del self._known[next(iter(self._known))]
+        self._keep(run, why)
         return why
 
     def at_hand(self, reader: Reader, runs: Sequence[RunSummary]) -> dict[str, WhyResponse]:
@@ -62,5 +57,18 @@ class Verdicts:
         self._worker.shutdown(cancel_futures=True)
 
     def _learn(self, reader: Reader, run: RunSummary) -> None:
-        with contextlib.suppress(TensorblameError):  # The run's own page shows the error.
+        try:
             self.of(reader, run)
+        except TensorblameError as error:
+            # Under a summary that equals no real one, so that the next call tries again.
+            self._keep(
+                RunSummary(name=run.name, created_us=run.created_us),
+                WhyResponse(summary=str(error)),
+            )
+
+    def _keep(self, run: RunSummary, why: WhyResponse) -> None:
+        with self._lock:
+            self._known.pop(run.name, None)
+            self._known[run.name] = _Known(run, why)
+            if len(self._known) > _MOST_RUNS:
+                del self._known[next(iter(self._known))]
