@@ -94,5 +94,6 @@ class Choices:
             case Field.TYPE_BOOL:
                 return self.one_in(2)
             case Field.TYPE_ENUM:
-                return self.below(9 if self.one_in(8) else len(field.enum_type.values))
+                known = self.pick(field.enum_type.values).number
+                return self.integer(32) if self.one_in(8) else known
         return self.pick(FLOATS)

@@ -12,7 +12,10 @@ from tests.fuzz.choices import FLOATS
 def tensor(choose):
     """Any TensorFlow tensor message, but often a sound one, of the length of a summary."""
     if choose.one_in(3):
-        return choose.message(Tensor)
+        odd = choose.message(Tensor, dtype=lambda: choose.below(26))
+        if choose.one_in(4):  # A few listed elements may stand for any number.
+            odd.shape.CopyFrom(Tensor.Shape(dims=[{"size": 2 ** choose.below(40)}]))
+        return odd
     number, dtype = choose.pick([(2, "f8"), (1, "f4"), (19, "f2"), (9, "i8"), (8, "c8")])
     size = choose.pick((11, 2, 5, 10, 14, 16, 1, 0))
     with np.errstate(all="ignore"):

@@ -10,9 +10,12 @@ import pytest
 
 from tensorblame.columns import trace_wire
 from tensorblame.columns.codec import UNKNOWN
+from tensorblame.tfdbg.tensors import to_array
 from tensorblame.tfdbg.v1 import debugger_pb2 as debugger
 from tensorblame.tfdbg.v1.programs import Programs
 from tensorblame.tfdbg.v1.stream import Stream
+from tensorblame.tfdbg.v2.tensor_pb2 import Tensor
+from tensorblame.v1 import events_pb2 as events
 from tests.support.processes import python
 
 HERE = Path(__file__).parent
@@ -63,3 +66,13 @@ def test_a_nan_count_in_half_precision(sent, count):
     tensor = {"dtype": 19, "shape": {"dims": [{"size": 1}]}, "content": np.float16(sent).tobytes()}
     traces = trace_wire.in_batch(streamed("a:0:DebugNanCount", tensor))
     assert traces.rows["nan"].tolist() == [count]
+
+
+def test_a_stray_string_does_not_stand_for_millions_of_zeros():
+    tensor = {"dtype": 4, "shape": {"dims": [{"size": 2**28}]}, "strings": [b""]}
+    traces = trace_wire.in_batch(streamed("a:0:DebugIdentity", tensor))
+    assert traces.rows["health"].tolist() == [events.HEALTH_UNSPECIFIED]
+
+
+def test_a_few_bytes_of_a_dump_do_not_become_a_huge_array():
+    assert to_array(Tensor(dtype=4, shape={"dims": [{"size": 2**28}]})) is None

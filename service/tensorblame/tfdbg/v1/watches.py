@@ -22,7 +22,8 @@ def read_watch(debug_op: str, output: Tensor, row: np.void) -> tuple[Layout, NDA
     """Writes the figures into a trace's row. Returns its layout, and its value if that came."""
     shape = shape_of(output)[: limits.DIMS]
     # A variable that is not initialized has a shape and no elements, which is not to say zeros.
-    is_whole = output.content or output.strings or not math.prod(shape)
+    elements = output.strings if dtype_name(output.dtype) == "string" else output.content
+    is_whole = elements or not math.prod(shape)
     array = to_array(output) if is_whole else None
     if debug_op == "DebugIdentity":
         if array is not None:
