@@ -1,4 +1,4 @@
-"""Each target briefly, and what longer runs of them have found."""
+"""Each target briefly, and the faults that have been found in these parsers."""
 
 import json
 import platform
