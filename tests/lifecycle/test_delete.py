@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from tensorblame import InvalidError, NotFoundError, UnavailableError
 from tensorblame.ingest.append import append
 from tensorblame.lifecycle.delete import delete
-from tensorblame.store import log, projections, reads, whole_runs
+from tensorblame.store import citus, log, projections, reads, whole_runs
 from tensorblame.store.schema import open_database
 from tests.support import batches, small_runs, stored
 from tests.support.processes import wait_until
@@ -53,6 +53,11 @@ def overlap(database, first, second):
     waits = sa.text(
         "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))"
     )
+    with database.reading() as connection:
+        if citus.is_installed(connection):  # There the wait can be on a worker.
+            waits = sa.text(
+                "SELECT 1 FROM citus_lock_waits WHERE blocking_gpid = citus_backend_gpid()"
+            )
     others = []
 
     def hold(connection):
