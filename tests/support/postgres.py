@@ -52,8 +52,7 @@ class Postgres:
             self._data = (self._disk or self._folder) / "data"
             self.log = self._folder / "log"
             plain = ["--auth=trust", "-E", "UTF8", "--no-locale", "--no-sync"]
-            # With small segments, the write-ahead log too soon needs room that a full disk lacks.
-            self._run("initdb", "-U", "test", "--wal-segsize=1", *plain)
+            self._run("initdb", "-U", "test", *plain)
             self.start()
             self._cleanup = cleanup.pop_all()
         return self
