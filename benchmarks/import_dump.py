@@ -18,7 +18,6 @@ from benchmarks import harness, inputs
 from benchmarks.harness import COMMAND, MB, Cost, compare, heading
 
 IMPORTS, ANSWERS = 3, 5
-QUERIES = (["annotate", inputs.TRANSFORMER], ["why"])
 # Memory that stays within this at ten times the size counts as flat.
 FLAT = 1.1
 
@@ -42,10 +41,11 @@ class Ours(NamedTuple):
     memory: int
     disk: int
     traces: int
-    answers: list[float]
+    answers: dict[str, float]
 
 
-def import_and_ask(dump: Path) -> Ours:
+def import_and_ask(dump: Path, twin: Path | None) -> Ours:
+    """`twin` is a dump of the same size with a NaN, which gives `why` work to do."""
     with tempfile.TemporaryDirectory() as scratch:
         costs = []
         for _ in range(IMPORTS):
@@ -54,8 +54,12 @@ def import_and_ask(dump: Path) -> Ours:
             costs.append(harness.measure(*COMMAND, "import", dump, *db))
         disk = harness.size(store)
         (run,) = json.loads(harness.run(*COMMAND, "runs", "--json", *db))["runs"]
-        asks = [partial(harness.run, *COMMAND, *query, *db) for query in QUERIES]
-        answers = harness.in_turn(*asks, turns=ANSWERS)
+        queries = {"`annotate`": ["annotate", inputs.TRANSFORMER, *db], "`why`": ["why", *db]}
+        if twin:
+            harness.run(*COMMAND, "import", twin, "--db", url := f"sqlite:///{scratch}/twin.db")
+            queries["`why` of a NaN"] = ["why", "--db", url]
+        asks = [partial(harness.run, *COMMAND, *words) for words in queries.values()]
+        answers = dict(zip(queries, harness.in_turn(*asks, turns=ANSWERS), strict=True))
     seconds = statistics.median(cost.seconds for cost in costs)
     return Ours(seconds, max(cost.memory for cost in costs), disk, int(run["traces"]), answers)
 
@@ -68,7 +72,7 @@ def read_with_tensorflow(dump: Path, how: str) -> tuple[Cost, dict]:
 
 def report(name: str, peers: list[str]) -> Ours:
     dump, is_long = inputs.dump(name), name == "long"
-    ours = import_and_ask(dump)
+    ours = import_and_ask(dump, None if is_long else inputs.dump("usual-nan"))
     heading(f"The {name} dump: {ours.traces:,} traces", "tensorblame", "TensorFlow")
     smaller = 100 if is_long else 30
     compare("bytes on disk", ours.disk / MB, harness.size(dump) / MB, "MB", least=smaller)
@@ -78,10 +82,8 @@ def report(name: str, peers: list[str]) -> Ours:
         target = 3 if is_long else None
         compare("import, beside the index", ours.seconds, reader["seconds"], "s", least=target)
         compare("peak memory", ours.memory / MB, whole.memory / MB, "MB", least=4)
-        for query, seconds in zip(QUERIES, ours.answers, strict=True):
-            compare(
-                f"a first `{query[0]}`, beside reopening", seconds, whole.seconds, "s", least=20
-            )
+        for query, seconds in ours.answers.items():
+            compare(f"a first {query}, beside reopening", seconds, whole.seconds, "s", least=20)
     if "monitor" in peers:
         seconds = read_with_tensorflow(dump, "monitor")[1]["seconds"]
         target = 15 if is_long else None

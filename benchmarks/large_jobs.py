@@ -18,7 +18,7 @@ from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.uploader import Uploader
 from tensorblame.tfdbg.v2.importer import Importer
 
-TURNS, RUNS, STEADY = 3, (20, 200), 1.5
+TURNS, RUNS, STEADY = 3, (10, 100), 1.5
 
 
 class Store:

@@ -17,7 +17,9 @@ from tensorblame.v1.blame_pb2 import VERDICT_FOUND, VERDICT_HEALTHY
 from tests.support import dashboards
 from tests.support.postgres import Postgres
 
-TURNS, MOST = 7, 1.5
+# Most panels take a few milliseconds, so they need more turns to stand out from the noise.
+QUERY_TURNS, PANEL_TURNS = 7, 25
+MOST = 1.5
 
 
 def fill(urls, names):
@@ -25,8 +27,8 @@ def fill(urls, names):
         harness.run(*COMMAND, "import", inputs.dump(name), "--db", url)
 
 
-def report(what, calls):
-    usual, long = harness.in_turn(*calls, turns=TURNS)
+def report(what, calls, turns=QUERY_TURNS):
+    usual, long = harness.in_turn(*calls, turns=turns)
     compare(what, usual * 1e3, long * 1e3, "ms", most=MOST)
 
 
@@ -52,7 +54,7 @@ def panels(urls):
             found = dashboards.queries(connection).items()
             asks.append({name: partial(dashboards.ask, connection, sql) for name, sql in found})
         for name in asks[0]:
-            report(name, [each[name] for each in asks])
+            report(name, [each[name] for each in asks], PANEL_TURNS)
 
 
 def main():
