@@ -34,7 +34,12 @@ demo: $(VENV)/installed
 	tensorblame demo --framework tensorflow
 
 bench: $(VENV)/installed
-	python benchmarks/import_dump.py
+	python -m benchmarks.inputs
+	python -m benchmarks.import_dump
+	python -m benchmarks.long_runs
+	python -m benchmarks.large_jobs
+	python -m benchmarks.inspect_run
+	python -m benchmarks.ingest
 	python benchmarks/torch_step.py
 	python benchmarks/torch_memory.py
 	python benchmarks/why_speed.py
