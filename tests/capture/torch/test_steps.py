@@ -122,12 +122,41 @@ def test_a_sparse_gradients_norm_adds_up_repeated_rows(traced):
     assert result.run.one("gradient").norm == 3
 
 
-def test_a_loop_with_no_optimizer_is_told_how_to_mark_steps(traced, caplog):
+def test_steps_follow_an_update_by_hand_through_gradient_accumulation(traced, caplog):
+    model = mlp()
+    with traced() as result:
+        for batch in range(6):
+            model(torch.randn(4, 8)).sum().backward()
+            for parameter in model.parameters():
+                if batch % 2:
+                    parameter.data -= 0.1 * parameter.grad
+                    parameter.grad = None
+                parameter.data.clamp_(-1, 1)
+    assert steps(result.run.of("loss")) == steps(result.run.of("relu")) == [0, 0, 1, 1, 2, 2]
+    assert steps(result.run.of("sub_")) == sorted([0, 1, 2] * 4)
+    assert not caplog.text
+
+
+def test_moving_the_weights_between_two_passes_of_a_step_is_no_update(traced):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    with traced() as result:
+        for _ in range(3):
+            for sign in (1, -1):
+                model(torch.randn(4, 8)).sum().backward()
+                for parameter in model.parameters():
+                    parameter.data.add_(parameter.grad, alpha=sign * 0.01)
+            optimizer.step()
+    assert steps(result.run.of(name="Sequential.0.bias/weight")) == [0, 1, 2]
+    assert steps(result.run.of("loss"))[2:] == [1, 1, 2, 2]
+
+
+def test_a_loop_whose_updates_cannot_be_seen_is_told_how_to_mark_steps(traced, caplog):
     weight = torch.ones(1, requires_grad=True)
     with traced():
         for _ in range(3):
             weight.square().backward()
-            weight.data -= 0.1 * weight.grad
+            weight.data = weight.data - 0.1 * weight.grad
     assert "tracer.step()" in caplog.text
 
 

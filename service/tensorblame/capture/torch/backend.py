@@ -13,6 +13,7 @@ import torch
 from tensorblame.capture.channel import Channel
 from tensorblame.capture.settings import Settings
 from tensorblame.capture.torch import internals
+from tensorblame.capture.torch.checks import Checks
 from tensorblame.capture.torch.guard import Guard
 from tensorblame.capture.torch.hooks import Hooks
 from tensorblame.capture.torch.ops import Ops
@@ -22,13 +23,13 @@ from tensorblame.errors import InvalidError
 
 logger = logging.getLogger("tensorblame")
 
-_all_ops: weakref.WeakSet[Ops] = weakref.WeakSet()
+_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
 
 
 def _deactivate_in_child() -> None:
     """A fork, such as a DataLoader's worker, has our hooks but none of our threads."""
-    for ops in _all_ops:
-        ops.is_active = False
+    for recorder in _recorders:
+        recorder.is_active = False
 
 
 os.register_at_fork(after_in_child=_deactivate_in_child)
@@ -39,18 +40,18 @@ class Backend:
         self._settings = settings
         self._channel = Channel(settings, f"torch {torch.__version__}")
         self._recorder = Recorder(settings, self._channel.outbox)
-        self._ops = Ops(settings, self._recorder)
-        _all_ops.add(self._ops)
+        _recorders.add(self._recorder)
+        self._checks = Checks(self._recorder)
+        self._mode = internals.OpMode(Ops(settings, self._recorder).handle)
         every = 1 if settings.every is None else settings.every
-        self._steps = Steps(self._recorder, internals.OpMode(self._ops.handle), every)
-        self._hooks = Hooks(self._recorder, self._ops, self._steps)
-        self._hooks.after_update = may_stop
+        self._steps = Steps(self._recorder, self._checks, self._mode, every)
+        self._hooks = Hooks(self._recorder, self._checks, self._steps, after_update=may_stop)
         self.attach()
 
     def attach(self) -> None:
         with contextlib.ExitStack() as undo:
             self._hooks.install(undo)
-            undo.callback(self._steps.leave)
+            undo.callback(self._mode.switch, False)
             self._steps.sample()
             self._undo = undo.pop_all()
 
@@ -60,18 +61,18 @@ class Backend:
 
     @property
     def has_damage(self) -> bool:
-        return self._steps.has_damage
+        return self._checks.has_damage
 
     def step(self, number: int) -> None:
         def begin() -> None:
             self._steps.is_explicit = True
             self._steps.begin(number)
 
-        self._hooks.safely("a step's end", begin)
+        self._recorder.safely("a step's end", begin)
 
     def adopt(self, model: torch.nn.Module) -> None:
         """Names modules from this one down, though it is never called as a whole."""
-        self._hooks.safely("naming modules", lambda: self._recorder.modules.adopt(model))
+        self._recorder.safely("naming modules", lambda: self._recorder.modules.adopt(model))
 
     def guard(self, step: Callable[..., Any], model: Any) -> Callable[..., Any]:
         is_many = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
@@ -81,7 +82,7 @@ class Backend:
         if self._settings.every is None:
             self._steps.every = 0
             self._steps.sample()
-        guard = Guard(step, models, self._recorder, self._ops, self._steps, self._hooks)
+        guard = Guard(step, models, self._recorder, self._checks, self._steps, self._hooks)
 
         @functools.wraps(step, updated=())
         def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -92,11 +93,12 @@ class Backend:
     def stop(self, deadline: float) -> bool:
         self.detach()
         self._recorder.lineage.clear()
-        self._hooks.safely("the trace's end", lambda: self._steps.publish(is_last=True))
-        self._ops.is_active = False
-        if self._steps.backward_passes > 2 and not (self._steps.updates or self._steps.is_explicit):
+        self._recorder.safely("the trace's end", lambda: self._checks.publish(is_last=True))
+        self._recorder.is_active = False
+        is_one_step = not (self._steps.are_marked or self._recorder.journal.step)
+        if is_one_step and self._steps.backward_passes > 2:
             logger.warning(
                 "tensorblame: no optimizer stepped, so the whole run is step 0. "
-                "A loop that updates weights by hand marks its steps with `tracer.step()`."
+                "Mark the steps with `tracer.step()`."
             )
         return self._channel.close(deadline)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorblame.capture.torch import internals, vitals
+from tensorblame.capture.torch import internals, readings
+from tensorblame.capture.torch.checks import Checks
 from tensorblame.capture.torch.hooks import Hooks
-from tensorblame.capture.torch.ops import CollectiveInReplayError, Ops
+from tensorblame.capture.torch.ops import CollectiveInReplayError
 from tensorblame.capture.torch.recorder import Recorder
 from tensorblame.capture.torch.snapshot import GradientsAside, Snapshot
 from tensorblame.capture.torch.steps import Steps
@@ -45,12 +46,12 @@ class Guard:
         step: Callable[..., Any],
         models: Sequence[torch.nn.Module],
         recorder: Recorder,
-        ops: Ops,
+        checks: Checks,
         steps: Steps,
         hooks: Hooks,
     ) -> None:
         self._step = step
-        self._recorder, self._ops, self._steps, self._hooks = recorder, ops, steps, hooks
+        self._recorder, self._checks, self._steps, self._hooks = recorder, checks, steps, hooks
         modules = [module for model in models for module in model.modules()]
         self._buffer_owners = [
             m for m in modules if next(m.buffers(recurse=False), None) is not None
@@ -63,11 +64,11 @@ class Guard:
             recorder.modules.adopt(model)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._ops.is_active or self._steps.is_traced:
+        if not self._recorder.is_active or self._recorder.traces_ops:
             return self._step(*args, **kwargs)
-        start = self._hooks.safely("the guard", lambda: self._prepare(args, kwargs))
+        start = self._recorder.safely("the guard", lambda: self._prepare(args, kwargs))
         result = self._step(*args, **kwargs)
-        if start and self._hooks.safely("the guard", lambda: self._needs_replay(start, result)):
+        if start and self._recorder.safely("the guard", lambda: self._needs_replay(start, result)):
             # Not `safely`: the replay needs autograd, and its threads need the recorder's lock.
             try:
                 self._replay(start)
@@ -76,14 +77,14 @@ class Guard:
         return result
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Start:
-        self._steps.make_room()
+        self._checks.make_room()
         snapshot = self._snapshot()
         # The step may write into its batch.
         arguments = internals.map_tensors(
             lambda t: t if t.requires_grad else t.clone(), (args, kwargs)
         )
-        steps, versions = self._steps, internals.versions(self._parameters)
-        return _Start(snapshot, arguments, len(steps.checks), steps.updates, versions)
+        versions = internals.versions(self._parameters)
+        return _Start(snapshot, arguments, len(self._checks.waiting), self._steps.updates, versions)
 
     def _snapshot(self) -> Snapshot:
         devices = {parameter.device for parameter in self._parameters}
@@ -91,8 +92,8 @@ class Guard:
 
     def _needs_replay(self, start: _Start, result: Any) -> bool:
         updated = self._steps.updates != start.updates
-        if len(self._steps.checks) == start.first_check and not updated:
-            self._hooks.check_loss(result)  # The backward pass was compiled with the rest.
+        if len(self._checks.waiting) == start.first_check and not updated:
+            self._checks.of_loss(result)  # The backward pass was compiled with the rest.
         harm = self._assess(start.first_check)
         self._repeats = self._repeats + 1 if harm == self._harm else 1
         self._harm = harm
@@ -106,41 +107,40 @@ class Guard:
         return self._repeats.bit_count() == 1
 
     def _assess(self, first_check: int) -> _Harm:
-        losses = self._steps.checks[first_check:]
+        losses = self._checks.waiting[first_check:]
         present = [gradient for p in self._parameters if (gradient := p.grad) is not None]
-        gradients = vitals.Reading(present, vitals.quickest)
-        vitals.settle([gradients, *(check.reading for check in losses)])
+        gradients = readings.Reading(present, readings.quickest)
+        readings.settle([gradients, *(check.reading for check in losses)])
         return _Harm(any(check.reading.is_bad for check in losses), gradients.is_bad)
 
     def _replay(self, start: _Start) -> None:
-        steps = self._steps
-        originals = steps.checks[start.first_check :]
-        del steps.checks[start.first_check :]
+        checks = self._checks
+        originals = checks.waiting[start.first_check :]
+        del checks.waiting[start.first_check :]
         is_reproduced = False
         try:
             with self._rewound(start):
                 args, kwargs = start.arguments
                 self._step(*args, **kwargs)
-                is_reproduced = bool(self._hooks.safely("a replay", lambda: self._link(start)))
+                is_reproduced = bool(self._recorder.safely("a replay", lambda: self._link(start)))
         except CollectiveInReplayError as error:
             self._note(f"A replay stopped at {error}, which other ranks would not have answered.")
         except Exception as error:
             self._note(f"A replay stopped with {type(error).__name__}: {str(error)[:200]}")
-        if not is_reproduced and not any(
-            check.reading.is_bad for check in steps.checks[start.first_check :]
-        ):
-            steps.checks[start.first_check :] = originals
-        self._hooks.safely("a replay", steps.publish)
+        replayed = checks.waiting[start.first_check :]
+        if not is_reproduced and not any(check.reading.is_bad for check in replayed):
+            checks.waiting[start.first_check :] = originals
+        self._recorder.safely("a replay", checks.publish)
 
     def _link(self, start: _Start) -> bool:
         """Makes the replay's gradients stand for the real ones, if they went bad alike."""
         if self._assess(start.first_check) != self._harm:
             self._note(_NOT_REPRODUCED)
             return False
-        place = self._hooks.here(events.PHASE_BACKWARD)
+        place = self._recorder.places.here(events.PHASE_BACKWARD)
         for parameter in self._parameters:
             if parameter.grad is not None:
-                self._steps.replayed[id(parameter)] = self._recorder.read(parameter.grad, place)
+                self._checks.replayed[id(parameter)] = self._recorder.read(parameter.grad, place)
         return True
 
     def _rewound(self, start: _Start) -> contextlib.ExitStack:
@@ -155,7 +155,7 @@ class Guard:
             undo.enter_context(internals.ddp_bypassed())
             for owner, name, value in (
                 (self._hooks, "before_backward", aside.take_all_behind),
-                (self._ops, "replay", undo.enter_context(contextlib.ExitStack())),
+                (self._recorder, "replay", undo.enter_context(contextlib.ExitStack())),
                 (self._recorder.places, "sees_compiled_code", True),
             ):
                 undo.callback(setattr, owner, name, getattr(owner, name))

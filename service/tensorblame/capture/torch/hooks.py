@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.optim.optimizer import (
@@ -16,13 +15,11 @@ from torch.optim.optimizer import (
 
 from tensorblame.capture.torch import internals
 from tensorblame.capture.torch.arguments import tensors_in
-from tensorblame.capture.torch.nodes import Phase, Place
-from tensorblame.capture.torch.ops import COMPILED, Ops
-from tensorblame.capture.torch.recorder import Recorder
+from tensorblame.capture.torch.checks import Checks
+from tensorblame.capture.torch.recorder import COMPILED, Recorder
 from tensorblame.capture.torch.steps import Steps
 from tensorblame.v1 import events_pb2 as events
 
-Result = TypeVar("Result")
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -36,12 +33,14 @@ class _ThreadState(threading.local):
 
 
 class Hooks:
-    def __init__(self, recorder: Recorder, ops: Ops, steps: Steps) -> None:
-        self._recorder, self._ops, self._steps = recorder, ops, steps
+    def __init__(
+        self, recorder: Recorder, checks: Checks, steps: Steps, after_update: Callable[[], None]
+    ) -> None:
+        self._recorder, self._checks, self._steps = recorder, checks, steps
+        self._after_update = after_update
         self._state = _ThreadState()
-        # Called with the roots of each backward pass, and after each update.
+        # Called with the roots of each backward pass.
         self.before_backward: Callable[[list[torch.Tensor]], None] = lambda roots: None
-        self.after_update: Callable[[], None] = lambda: None
 
     def install(self, undo: contextlib.ExitStack) -> None:
         uncompiled, patched = internals.uncompiled, internals.patched
@@ -53,42 +52,24 @@ class Hooks:
         undo.enter_context(patched(torch.cuda.CUDAGraph, "replay", self._wrap_graph_replay))
         undo.enter_context(internals.on_compiled_call(self._compiled_call))
 
-    def check_loss(self, roots: Any) -> None:
-        if losses := [root.detach() for root in tensors_in((roots,)) if root.numel() == 1]:
-            place = self.here(events.PHASE_FORWARD)
-            self._steps.check(events.ROLE_LOSS, place, [""] * len(losses), losses)
-
-    def here(self, phase: Phase) -> Place:
-        return Place(self._recorder.places.call_site(sys._getframe()), phase)
-
-    def safely(self, doing: str, work: Callable[[], Result]) -> Result | None:
-        """Runs our work out of the training's sight. None if it failed, or the trace is over."""
-        if self._ops.is_active:
-            with self._recorder.lock, internals.unseen():
-                try:
-                    return work()
-                except Exception as error:
-                    self._recorder.failed(doing, error)
-        return None
-
     def _wrap_backward(self, backward: Function) -> Function:
         places, state = self._recorder.places, self._state
 
-        def begin(roots: Any) -> None:
+        def begin(roots: list[torch.Tensor]) -> None:
             self._leave_optimizer()  # One that raised never said that it had ended.
-            self._steps.backward_passes += 1
             if not state.loss_is_checked:
-                self.check_loss(roots)
+                self._checks.of_loss(roots)
             state.loss_is_checked = False
-            self.before_backward(tensors_in((roots,)))
-            if self._steps.is_traced:
-                places.backward_site = self.here(events.PHASE_BACKWARD).site
+            self._steps.begin_backward(roots)
+            self.before_backward(roots)
+            if self._recorder.traces_ops:
+                places.backward_site = places.here(events.PHASE_BACKWARD).site
 
         @functools.wraps(backward)
         def watched(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             if internals.running_autograd_node() is not None:  # A checkpoint's inner pass.
                 return backward(tensors, *args, **kwargs)
-            self.safely("backward", lambda: begin(tensors))
+            self._recorder.safely("backward", lambda: begin(tensors_in((tensors,))))
             try:
                 return backward(tensors, *args, **kwargs)
             finally:
@@ -101,7 +82,7 @@ class Hooks:
         @internals.uncompiled
         def check(outputs: Any) -> None:
             self._state.loss_is_checked = True
-            self.safely("GradScaler.scale", lambda: self.check_loss(outputs))
+            self._recorder.safely("GradScaler.scale", lambda: self._checks.of_loss(outputs))
 
         @functools.wraps(scale)
         def watched(scaler: Any, outputs: Any) -> Any:
@@ -123,8 +104,8 @@ class Hooks:
                 result = step(scaler, optimizer, *args, **kwargs)
                 # A skipped step calls no hook, and is still a step in the user's own logs.
                 if self._steps.updates == updates:
-                    self.safely("GradScaler.step", lambda: skipped(optimizer))
-                    self.after_update()
+                    self._recorder.safely("GradScaler.step", lambda: skipped(optimizer))
+                    self._after_update()
             finally:
                 self._state.scaler = None
             return result
@@ -141,12 +122,11 @@ class Hooks:
 
     def _compiled_call(self) -> None:
         def note() -> None:
-            self._recorder.compiled_call = self.here(events.PHASE_FORWARD)
-            self._recorder.lineage.distrust()
-            self._recorder.journal.note(events.GAP_KIND_HIDDEN, COMPILED)
+            self._recorder.compiled_call = self._recorder.places.here(events.PHASE_FORWARD)
+            self._recorder.lose_sight(COMPILED)
 
-        if self._steps.is_traced and not self._ops.is_replaying:
-            self.safely("a compiled call", note)
+        if self._recorder.traces_ops and self._recorder.replay is None:
+            self._recorder.safely("a compiled call", note)
 
     def _before_optimizer(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -162,7 +142,7 @@ class Hooks:
             self._enter_optimizer(optimizer)
             return args, {**kwargs, "closure": self._wrap_closure(optimizer, kwargs["closure"])}
         if _overflow_flag(optimizer) is None:
-            self.safely("the optimizer", lambda: self._check_gradients(optimizer))
+            self._recorder.safely("the optimizer", lambda: self._check_gradients(optimizer))
         self._enter_optimizer(optimizer)
         return None
 
@@ -171,7 +151,7 @@ class Hooks:
             depth = self._state.depth
             self._leave_optimizer()
             result = closure(*args, **kwargs)
-            self.safely("the optimizer", lambda: self._check_gradients(optimizer))
+            self._recorder.safely("the optimizer", lambda: self._check_gradients(optimizer))
             self._enter_optimizer(optimizer, depth)
             return result
 
@@ -182,22 +162,21 @@ class Hooks:
             # A fused optimizer unscales, and skips, by itself.
             if (flag := _overflow_flag(optimizer)) is not None:
                 self._check_gradients(optimizer, skipped=bool(flag))
-            place = self.here(events.PHASE_OPTIMIZER)
-            self._steps.check_parameters(events.ROLE_WEIGHT, place, optimizer)
+            self._checks.of_parameters(events.ROLE_WEIGHT, optimizer)
             self._steps.updated(optimizer)
 
         self._state.depth -= 1
         if self._state.depth <= 0:
             self._leave_optimizer()
-            self.safely("the optimizer", finish)
-            self.after_update()
+            self._recorder.safely("the optimizer", finish)
+            self._after_update()
 
     def _check_gradients(self, optimizer: Optimizer, skipped: bool = False) -> None:
         # Once the scale is down to 1, it is not what makes the gradients overflow.
         scaler = self._state.scaler
         is_excused = skipped and (scaler is None or scaler.get_scale() > 1)
         role = events.ROLE_SKIPPED_GRADIENT if is_excused else events.ROLE_GRADIENT
-        self._steps.check_parameters(role, self.here(events.PHASE_BACKWARD), optimizer)
+        self._checks.of_parameters(role, optimizer)
 
     def _enter_optimizer(self, optimizer: Optimizer, depth: int = 1) -> None:
         self._state.depth = depth

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -40,6 +40,17 @@ def unwrapped(op: Any) -> Callable[..., Any]:
 
 def autograd_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def leaves_behind(roots: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The tensors that a backward pass from these gives a gradient."""
+    waiting, seen = [root.grad_fn for root in roots], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+                yield leaf
 
 
 def is_compiled_code(filename: str, function: str) -> bool:

@@ -1,8 +1,6 @@
 """Records each op: its node, the traces that it read, and a trace of each tensor that it wrote."""
 
-import contextlib
 import re
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -12,19 +10,16 @@ from torch import is_grad_enabled
 from tensorblame.capture.settings import Settings
 from tensorblame.capture.torch import arguments, internals
 from tensorblame.capture.torch.arguments import Args, Keywords, pick, tensors_in
+from tensorblame.capture.torch.calls import Call, Faults
 from tensorblame.capture.torch.forms import form_of, outline_of
 from tensorblame.capture.torch.journal import Traced
 from tensorblame.capture.torch.memory import readable
-from tensorblame.capture.torch.meter import UNMEASURED, Figures, is_bad
-from tensorblame.capture.torch.nodes import Node, Place
+from tensorblame.capture.torch.meter import UNMEASURED, is_bad
+from tensorblame.capture.torch.nodes import Place
 from tensorblame.capture.torch.op_info import Kind, OpInfo, op_info
-from tensorblame.capture.torch.recorder import Recorder
+from tensorblame.capture.torch.recorder import COMPILED, Recorder
 from tensorblame.v1 import events_pb2 as events
 
-COMPILED = (
-    "Ops inside compiled code or a CUDA graph were not observed. Wrap the step in `tracer.guard` "
-    "to replay a bad one eagerly, or set TORCHDYNAMO_DISABLE=1."
-)
 _FILTERED = "Ops outside the `modules` and `ops` filters were not traced."
 _UNREADABLE = "Nested, quantized and custom tensors were not measured."
 # Looking up an enum's member is slow, and this file's code runs for every op.
@@ -35,54 +30,30 @@ class CollectiveInReplayError(Exception):
     """Other ranks are not replaying, so the op would wait for ever or take their next message."""
 
 
-@dataclass(slots=True)
-class _Call:
-    info: OpInfo
-    node: Node
-    read: list[torch.Tensor]
-    inputs: list[Traced]
-    # Copies of the inputs that the op overwrites, in case it turns out to be a fault.
-    saved: dict[int, torch.Tensor]
-    # Of a listwise op: by an output's id, which of the inputs are its own.
-    sources: dict[int, list[int]] | None = None
-
-    def inputs_of(self, output: torch.Tensor) -> list[Traced]:
-        own = self.sources.get(id(output)) if self.sources else None
-        return self.inputs if own is None else [self.inputs[at] for at in own]
-
-
 class Ops:
     def __init__(self, settings: Settings, recorder: Recorder) -> None:
         self._recorder = recorder
         self._modules = re.compile(settings.modules) if settings.modules else None
         self._op_types = re.compile(settings.ops) if settings.ops else None
-        self._keeps_faults = settings.fault_values
+        self._faults = Faults(recorder, keeps_inputs=settings.fault_values)
         self._may_use_cuda = torch.backends.cuda.is_built()
-        self._faults_kept: set[Node] = set()
         # By id, since an op's own hash is Python code.
         self._infos: dict[int, OpInfo] = {}
-        self.is_active = True
-        # During a replay, what is to be undone after it.
-        self.replay: contextlib.ExitStack | None = None
-
-    @property
-    def is_replaying(self) -> bool:
-        return self.replay is not None
 
     def handle(self, op: Any, args: Args, kwargs: Keywords) -> Any:
         recorder = self._recorder
         info = self._infos.get(id(op)) or self._infos.setdefault(id(op), op_info(op))
-        if not self.is_active or info.kind is _IGNORED:
+        if not recorder.is_active or info.kind is _IGNORED:
             return op(*args, **kwargs)
         if internals.modes_beneath():  # Our ops must not end up in an exported graph.
             recorder.lineage.distrust()
             return op(*args, **kwargs)
-        if self.replay is not None:
+        if recorder.replay is not None:
             if info.kind is Kind.COLLECTIVE:
                 raise CollectiveInReplayError(info.name)
             for argument in (*args, *kwargs.values()):
                 if isinstance(argument, torch.Generator):
-                    self.replay.callback(argument.set_state, argument.get_state())
+                    recorder.replay.callback(argument.set_state, argument.get_state())
 
         call = None
         with recorder.lock:
@@ -111,8 +82,7 @@ class Ops:
         is_capturing = self._may_use_cuda and _is_capturing_cuda_graph()
         place = None if is_capturing else self._recorder.places.of_op(frame)
         if place is None:
-            self._recorder.journal.note(events.GAP_KIND_HIDDEN, COMPILED)
-            self._recorder.lineage.distrust()
+            self._recorder.lose_sight(COMPILED)
         elif (self._modules and not self._modules.search(place.site.module)) or (
             self._op_types and not self._op_types.search(info.name)
         ):
@@ -120,7 +90,7 @@ class Ops:
             return None
         return place
 
-    def _before(self, place: Place, info: OpInfo, args: Args, kwargs: Keywords) -> _Call:
+    def _before(self, place: Place, info: OpInfo, args: Args, kwargs: Keywords) -> Call:
         recorder, kind = self._recorder, info.kind
         read = arguments.inputs(info, args, kwargs)
         inputs: list[Traced] = []
@@ -140,14 +110,12 @@ class Ops:
         node = recorder.nodes.next(place, info.name, variant, is_counted)
         if has_autograd or place.phase != events.PHASE_OPTIMIZER:
             recorder.places.ran(node, read)
-        saved = {}
-        if self._keeps_faults and kind is _COMPUTE:
-            for tensor in tensors_in(pick(info.writes, args, kwargs)):
-                if (memory := readable(tensor)) is not None and recorder.values.fits(memory):
-                    saved[id(tensor)] = memory.clone()
-        return _Call(info, node, read, inputs, saved)
+        call = Call(info, node, read, inputs, {})
+        if self._faults.keeps_inputs and kind is _COMPUTE:
+            self._faults.save(call, tensors_in(pick(info.writes, args, kwargs)))
+        return call
 
-    def _after(self, call: _Call, args: Args, kwargs: Keywords, result: Any) -> None:
+    def _after(self, call: Call, args: Args, kwargs: Keywords, result: Any) -> None:
         recorder, info = self._recorder, call.info
         outputs = arguments.outputs(info, args, kwargs, result)
         if not call.node.is_defined:
@@ -168,7 +136,7 @@ class Ops:
             elif info.kind is _COMPUTE or info.kind is Kind.LIFT:
                 figures = recorder.meter.measure(memory)
                 if is_bad(figures) and not info.is_fill:
-                    self._look_into(call, outputs, figures)
+                    self._faults.look_into(call, outputs, figures)
                 inputs = call.inputs_of(tensor) if call.sources else call.inputs
                 traced = recorder.add(call.node, slot, tensor, outline, figures, inputs)
                 recorder.lineage.write(memory, form, traced, is_shared=info.kind is not _COMPUTE)
@@ -178,10 +146,12 @@ class Ops:
                     recorder.lineage.write(memory, form, traced, is_shared=False)
                 else:
                     recorder.lineage.allocate(memory)
+        if recorder.hand_update.waiting and call.node.place.phase == events.PHASE_FORWARD:
+            recorder.hand_update.saw(info.name, outputs)
         if recorder.journal.is_overdue:
             recorder.publish()
 
-    def _define(self, call: _Call, outputs: list[torch.Tensor], attributes: dict[str, str]) -> None:
+    def _define(self, call: Call, outputs: list[torch.Tensor], attributes: dict[str, str]) -> None:
         inputs, device = call.inputs, ""
         if outputs:
             device = outline_of(outputs[0]).layout.device
@@ -189,36 +159,12 @@ class Ops:
                 _, inputs = self._recorder.lineage.peek(memory, form_of(memory))
         self._recorder.nodes.define(call.node, inputs, device, attributes)
 
-    def _add_unreadable(self, call: _Call, slot: int, tensor: torch.Tensor) -> None:
+    def _add_unreadable(self, call: Call, slot: int, tensor: torch.Tensor) -> None:
         recorder = self._recorder
         if call.info.kind in (_COMPUTE, Kind.LIFT) and not tensor.is_meta:
             recorder.journal.note(events.GAP_KIND_HIDDEN, _UNREADABLE)
         inputs = call.inputs_of(tensor)
         recorder.add(call.node, slot, tensor, outline_of(tensor), UNMEASURED, inputs)
-
-    def _look_into(self, call: _Call, outputs: list[torch.Tensor], figures: Figures) -> None:
-        """Spends a little more on the rare op that makes a bad value out of better ones."""
-        recorder = self._recorder
-        known = [traced.figures for traced in call.inputs if traced.figures]
-        if not any(map(is_bad, known)):
-            # NumPy, or another thread, may have written to an input since it was measured.
-            call.inputs = call.inputs.copy()  # An earlier output's trace holds that list.
-            for index, tensor in enumerate(call.read[: len(call.inputs)]):
-                memory = readable(tensor)
-                if memory is None or not memory.is_cpu or call.info.writes:
-                    continue
-                if call.inputs[index].figures and is_bad(recorder.meter.measure(memory)):
-                    recorder.lineage.doubt(memory)
-                    call.inputs[index] = recorder.read(tensor, call.node.place)
-        elif not figures[2] or any(each[2] for each in known):
-            return  # It passes on what it was given.
-        if self._keeps_faults and call.node not in self._faults_kept:
-            self._faults_kept.add(call.node)
-            written = set(map(id, outputs))
-            for tensor, traced in zip(call.read, call.inputs, strict=False):
-                memory = call.saved.get(id(tensor)) if id(tensor) in written else readable(tensor)
-                if memory is not None:
-                    recorder.values.keep(traced, memory)
 
     def _pass_over(self, outputs: list[torch.Tensor]) -> None:
         for memory in map(readable, outputs):

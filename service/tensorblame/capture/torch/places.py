@@ -1,6 +1,7 @@
 """Says which line and phase an op belongs to. A backward op belongs to its forward op's line."""
 
 import functools
+import sys
 import threading
 from collections import defaultdict
 from types import FrameType
@@ -9,7 +10,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from tensorblame.capture.torch import internals
-from tensorblame.capture.torch.nodes import Node, Place
+from tensorblame.capture.torch.nodes import Node, Phase, Place
 from tensorblame.capture.torch.sites import Site, Sites, is_engine, outward
 from tensorblame.v1 import events_pb2 as events
 
@@ -61,10 +62,9 @@ class Places:
         for ops in self._by_thread.values():
             ops.age(_MOST_BETWEEN_STEPS)
 
-    def call_site(self, frame: FrameType | None) -> Site:
-        site = self._sites.position(frame).site
-        assert site
-        return site
+    def here(self, phase: Phase) -> Place:
+        """Of the program's call that has led to this one."""
+        return Place(self._site_of(sys._getframe()), phase)
 
     def of_op(self, frame: FrameType | None) -> Place | None:
         """None inside compiled code, where most of what happens is not seen."""
@@ -107,4 +107,9 @@ class Places:
             return self.backward_site
         # `autograd.grad` passes no hook of ours, so its caller is found on the stack.
         engine = next(filter(is_engine, outward(frame)), None)
-        return self.call_site(engine and engine.f_back)
+        return self._site_of(engine and engine.f_back)
+
+    def _site_of(self, frame: FrameType | None) -> Site:
+        site = self._sites.position(frame).site
+        assert site
+        return site

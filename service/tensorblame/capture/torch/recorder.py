@@ -1,15 +1,18 @@
 """The parts that ops and vitals both record with."""
 
+import contextlib
 import logging
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
 from tensorblame.capture.settings import Settings
-from tensorblame.capture.torch.extras import Stopwatch, Values
+from tensorblame.capture.torch import internals
 from tensorblame.capture.torch.forms import Outline, outline_of
+from tensorblame.capture.torch.hand_update import HandUpdate
 from tensorblame.capture.torch.journal import UNTRACED, Journal, Traced
 from tensorblame.capture.torch.lineage import UNOBSERVED, Lineage
 from tensorblame.capture.torch.memory import readable
@@ -18,11 +21,20 @@ from tensorblame.capture.torch.module_names import ModuleNames
 from tensorblame.capture.torch.nodes import Node, Nodes, Place
 from tensorblame.capture.torch.places import Places
 from tensorblame.capture.torch.sites import Sites
+from tensorblame.capture.torch.stopwatch import Stopwatch
+from tensorblame.capture.torch.values import Values
 from tensorblame.client.outbox import Outbox
 from tensorblame.client.source_registry import SourceRegistry
 from tensorblame.v1 import events_pb2 as events
 
 logger = logging.getLogger("tensorblame")
+
+Result = TypeVar("Result")
+
+COMPILED = (
+    "Ops inside compiled code or a CUDA graph were not observed. Wrap the step in `tracer.guard` "
+    "to replay a bad one eagerly, or set TORCHDYNAMO_DISABLE=1."
+)
 
 
 class Recorder:
@@ -36,9 +48,16 @@ class Recorder:
         self.places = Places(Sites(SourceRegistry(outbox.add), self.modules))
         self.nodes = Nodes(outbox.add)
         self.values = Values(settings, self.journal, outbox)
+        self.hand_update = HandUpdate()
         self.stopwatch = Stopwatch(outbox) if settings.profile else None
         # The last call of compiled code, which unknown tensors are put down to.
         self.compiled_call: Place | None = None
+        self.is_active = True
+        # Whether this step's ops are traced, and the one thread on which they can be.
+        self.traces_ops = False
+        self.thread = threading.get_ident()
+        # During a replay, what is to be undone after it.
+        self.replay: contextlib.ExitStack | None = None
         self._has_failed = False
 
     def add(
@@ -86,12 +105,23 @@ class Recorder:
         self.values.publish(self.journal.step)
         self.journal.publish(is_last)
 
+    def safely(self, doing: str, work: Callable[[], Result]) -> Result | None:
+        """Runs our work out of the training's sight. None if it failed, or the trace is over."""
+        if self.is_active:
+            with self.lock, internals.unseen():
+                try:
+                    return work()
+                except Exception as error:
+                    self.failed(doing, error)
+        return None
+
+    def lose_sight(self, why: str) -> None:
+        self.lineage.distrust()
+        self.journal.note(events.GAP_KIND_HIDDEN, why)
+
     def failed(self, doing: str, error: Exception) -> None:
         """Our own failure costs a gap, and never the training."""
-        self.lineage.distrust()
-        self.journal.note(
-            events.GAP_KIND_HIDDEN, f"Tracing failed at {doing}: {type(error).__name__}."
-        )
+        self.lose_sight(f"Tracing failed at {doing}: {type(error).__name__}.")
         if not self._has_failed:
             self._has_failed = True
             logger.warning(

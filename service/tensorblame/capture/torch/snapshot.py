@@ -48,14 +48,8 @@ class GradientsAside:
 
     def take_all_behind(self, roots: Sequence[torch.Tensor]) -> None:
         """A loss can also depend on leaves that the model does not own."""
-        waiting = [root.grad_fn for root in roots]
-        seen = set()
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += [earlier for earlier, _ in node.next_functions]
-                if (leaf := getattr(node, "variable", None)) is not None:
-                    self._take(leaf)
+        for leaf in internals.leaves_behind(roots):
+            self._take(leaf)
 
     def restore(self) -> None:
         for leaf, gradient in self._taken.values():

@@ -1,28 +1,14 @@
-"""Checks loss, gradients and weights in every step, whether or not its ops are traced."""
+"""Reduces each of many tensors to one number, with one copy from each device for them all."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 
 from tensorblame.capture.torch import internals
-from tensorblame.capture.torch.forms import outline_of
-from tensorblame.capture.torch.journal import Traced
 from tensorblame.capture.torch.memory import readable
 from tensorblame.capture.torch.meter import FINITE, UNMEASURED, Figures, Meter, is_bad
-from tensorblame.capture.torch.nodes import Place
-from tensorblame.capture.torch.recorder import Recorder
-from tensorblame.v1 import events_pb2 as events
-
-_OP_TYPES = {
-    events.ROLE_LOSS: "loss",
-    events.ROLE_GRADIENT: "gradient",
-    events.ROLE_SKIPPED_GRADIENT: "gradient",
-    events.ROLE_WEIGHT: "weight",
-}
-
 
 # Gives a number for each of some tensors of one device and type, which is finite only if it is.
 Reduce = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
@@ -76,7 +62,7 @@ class Reading:
 
 
 def settle(readings: Iterable[Reading]) -> None:
-    """Fetches them, with one copy from each device."""
+    """Fetches their numbers."""
     by_device = defaultdict(list)
     for reading in readings:
         for on_device, indexes in reading.started:
@@ -86,30 +72,3 @@ def settle(readings: Iterable[Reading]) -> None:
         fetched = iter(torch.cat([on_device for _, on_device, _ in parts]).tolist())
         for reading, _, indexes in parts:
             reading.fill(indexes, fetched)
-
-
-@dataclass(frozen=True)
-class Check:
-    role: events.Role.ValueType
-    place: Place
-    names: Sequence[str]
-    reading: Reading
-    # The tensors' own traces at op level, or else those that stand for them in a replay.
-    sources: Sequence[Traced | None]
-    is_traced: bool
-
-    def record(self, recorder: Recorder) -> None:
-        op_type, reading = _OP_TYPES[self.role], self.reading
-        for name, tensor, value, figures, source in zip(
-            self.names, reading.tensors, reading.values, reading.figures, self.sources, strict=True
-        ):
-            if figures is FINITE:  # With no range, which a norm does not tell.
-                if self.role == events.ROLE_LOSS:
-                    figures = [value, value, *FINITE[2:]]
-                elif self.is_traced and source and source.figures:
-                    figures = source.figures
-            node = recorder.nodes.named(
-                self.place, op_type, f"{name}/{op_type}" if name else op_type
-            )
-            outline, inputs = outline_of(tensor), [source] if source else []
-            recorder.add(node, 0, tensor, outline, figures, inputs, self.role, abs(value))

@@ -1,0 +1,38 @@
+"""Notices when a loop with no optimizer has updated its weights."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+
+from tensorblame.capture.torch.memory import readable
+
+# Loading, gathering or clamping weights is no update.
+_ADDS = re.compile(r"(_foreach_)?(add|sub|addcdiv|addcmul)_")
+
+
+class HandUpdate:
+    """It is over once something has been added to each leaf of the last backward pass."""
+
+    def __init__(self) -> None:
+        # By storage, which a write through `.data` shares.
+        self.waiting: set[weakref.ref[torch.UntypedStorage]] = set()
+        self._when_over: Callable[[], None] = lambda: None
+
+    def expect(self, leaves: Iterable[torch.Tensor], when_over: Callable[[], None]) -> None:
+        self.waiting, self._when_over = _storages(leaves), when_over
+
+    def cancel(self) -> None:
+        self.waiting.clear()
+
+    def saw(self, op_type: str, outputs: list[torch.Tensor]) -> None:
+        if _ADDS.fullmatch(op_type):
+            self.waiting -= _storages(outputs)
+            if not self.waiting:
+                self._when_over()
+
+
+def _storages(tensors: Iterable[torch.Tensor]) -> set[weakref.ref[torch.UntypedStorage]]:
+    found = (memory for memory in map(readable, tensors) if memory is not None)
+    return {weakref.ref(memory.untyped_storage()) for memory in found}
