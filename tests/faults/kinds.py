@@ -1,6 +1,9 @@
 """The faults. Each strikes a rig whose writers are busy, and then repairs what it broke."""
 
+import contextlib
 import time
+
+import psycopg
 
 from tests.faults.disk import filled
 from tests.faults.rig import SERVERS
@@ -8,6 +11,7 @@ from tests.support.processes import wait_until
 
 # PostgreSQL's reply to a commit, and a gRPC message that holds a sequence number alone.
 COMMITTED, ACKNOWLEDGED = rb"COMMIT\0", rb"\0{4}[\x02\x03]\x08"
+_LOGIN = {"host": "127.0.0.1", "user": "test", "dbname": "postgres", "autocommit": True}
 
 
 def kill_one_server(rig, chance):
@@ -26,10 +30,10 @@ def restart_postgres(rig, chance):
 
 def crash_postgres(rig, chance):
     """It drops what it holds in memory, and recovers from its write-ahead log."""
-    recoveries = _logged(rig, "automatic recovery in progress")
+    recoveries = rig.logged("automatic recovery in progress")
     rig.postgres.stop("immediate")
     rig.postgres.start()
-    assert _logged(rig, "automatic recovery in progress") > recoveries
+    assert rig.logged("automatic recovery in progress") > recoveries
 
 
 def cut_writers_off(rig, chance):
@@ -51,14 +55,31 @@ def lose_answers_to_commits(rig, chance):
 
 
 def fill_the_disk(rig, chance):
-    refusals = _logged(rig, "No space left on device")
-    panics = _logged(rig, "PANIC")
+    """Until a table cannot grow."""
+    refusals, panics = rig.logged("No space left on device"), rig.logged("PANIC")
     with filled(rig.disk) as fill_again:
-        wait_until(lambda: fill_again() or _logged(rig, "No space left on device") > refusals)
+        wait_until(lambda: fill_again() or rig.logged("No space left on device") > refusals)
         time.sleep(chance.random())
-    # With no room for its write-ahead log, PostgreSQL stops, and may be unable to come back.
-    if _logged(rig, "PANIC") > panics:
+    if rig.logged("PANIC") > panics:  # The write-ahead log happened to need room too.
         crash_postgres(rig, chance)
+
+
+def fill_the_disk_until_postgres_stops(rig, chance):
+    """The write-ahead log is hurried through the files that it has, and finds no room for more."""
+    panics = rig.logged("PANIC")
+    with psycopg.connect(port=rig.postgres.port, **_LOGIN) as own, filled(rig.disk) as fill_again:
+
+        def has_stopped():
+            fill_again()
+            with contextlib.suppress(psycopg.OperationalError):
+                own.execute("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()")
+            return rig.logged("PANIC") > panics
+
+        wait_until(has_stopped)
+        # It tries to recover, and may or may not find the room to.
+        time.sleep(chance.random())
+    rig.postgres.stop("immediate")
+    rig.postgres.start()
 
 
 KINDS = [
@@ -71,6 +92,7 @@ KINDS = [
     lose_acknowledgements,
     lose_answers_to_commits,
     fill_the_disk,
+    fill_the_disk_until_postgres_stops,
 ]
 
 
@@ -91,7 +113,3 @@ def _lose(proxy, pattern, chance):
     wanted = proxy.lost_answers + chance.randint(1, 8)
     with proxy.losing(pattern):
         wait_until(lambda: proxy.lost_answers >= wanted)
-
-
-def _logged(rig, words):
-    return rig.postgres.log.read_text().count(words)

@@ -46,6 +46,10 @@ class Rig:
     def ledger(self, run, rank):
         return self.folder / f"{run}-{rank}.ledger"
 
+    def logged(self, words):
+        """How often PostgreSQL has said them."""
+        return self.postgres.log.read_text().count(words)
+
     def wait_for_acknowledgements(self):
         """Until every writer has had one more."""
         ledgers = [self.ledger(*each) for each in WRITERS]

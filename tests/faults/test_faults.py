@@ -68,7 +68,7 @@ def test_nothing_acknowledged_is_lost_or_doubled(pytestconfig, tmp_path):
     faults = schedule(chance, pytestconfig.getoption("faults") or len(KINDS))
     recoveries = defaultdict(list)
     with contextlib.ExitStack() as cleanup:
-        rig = Rig(cleanup, tmp_path, seed, megabytes=200 + 4 * len(faults))
+        rig = Rig(cleanup, tmp_path, seed, megabytes=300 + 4 * len(faults))
         for fault in faults:
             time.sleep(chance.random() / 4)
             fault(rig, chance)
@@ -84,11 +84,10 @@ def test_nothing_acknowledged_is_lost_or_doubled(pytestconfig, tmp_path):
         for table, rows in stored.rows(database).items():
             assert rows == before[table], f"A rebuild changed {table}."
 
-    print(
-        f"\n{batches} batches and {sum(each.traces for each in writers)} traces, each stored once."
-    )
+    traces = sum(each.traces for each in writers)
+    print(f"\n{batches} batches and {traces} traces, each stored once.")
     print(f"{rig.balancer.lost_answers + rig.link.lost_answers} answers were lost after a commit.")
     print("Seconds from each repair until every writer was acknowledged again:")
     for name, seconds in sorted(recoveries.items()):
         median, most = statistics.median(seconds), max(seconds)
-        print(f"{name:24} {len(seconds):4} times, median {median:4.1f}, at most {most:4.1f}")
+        print(f"{name:34} {len(seconds):4} times, median {median:4.1f}, at most {most:4.1f}")
