@@ -76,9 +76,8 @@ def test_only_our_own_host_names_are_answered(visitor):
         return visitor.get("/", headers={"Host": host}).status_code
 
     assert set(map(status, ["localhost:80", "[::1]:80", "192.0.2.1", "blame.example"])) == {200}
-    assert set(map(status, ["other.example", "localhost.other.example", "a.blame.example"])) == {
-        421
-    }
+    others = ["other.example", "localhost.other.example", "a.blame.example", "a{b.example", "[", ""]
+    assert set(map(status, others)) == {421}
 
 
 def test_every_answer_carries_the_policy(visitor):

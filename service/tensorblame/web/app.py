@@ -74,7 +74,7 @@ class Site:
         return response
 
     def _page(self, request: Request) -> Response:
-        name, token = request.url.path.removeprefix("/"), gate.token_of(request)
+        name, token = request.scope["path"].removeprefix("/"), gate.token_of(request)
         try:
             visit = Visit(self._readers(token), self._verdicts, request.query_params)
             response = self._draw(request, name or "runs", _PAGES[name](visit))

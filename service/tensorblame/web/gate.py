@@ -4,6 +4,7 @@ import functools
 import hmac
 import ipaddress
 from collections.abc import Callable, Collection
+from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
@@ -47,7 +48,8 @@ def passing_tokens(server: str) -> Readers:
 def is_own_host(request: Request, names: Collection[str]) -> bool:
     """Another site can point a name of its own at this machine, but not an address."""
     try:
-        host = request.url.hostname
+        # Not `request.url`, which has our own address in place of a name that it finds odd.
+        host = urlsplit(f"//{request.headers.get('host', '')}").hostname
         return host in (*names, "localhost") or bool(ipaddress.ip_address(host or ""))
     except ValueError:
         return False
