@@ -48,6 +48,7 @@ def shown(shared_server, tmp_path_factory):
     ("cell", "words"),
     [
         ("runs", MARKUP),
+        ("runs", " finished 2 0"),
         ("why", "FOUND small_runs.py"),
         ("annotate", 'writer.node("log", "Log", inputs=[(split, 1)]) 1 6 4 log'),
         ("traces", "non-finite"),

@@ -8,7 +8,7 @@ from rich.text import Text
 from tensorblame.cli.figures import figure, health, layout, place
 from tensorblame.cli.highlight import highlighted
 from tensorblame.cli.output import BAD, NAME, lines, plain
-from tensorblame.client.words import enum_word, extent
+from tensorblame.client.words import extent, word_of
 from tensorblame.text import plural
 from tensorblame.v1 import blame_pb2 as api
 from tensorblame.v1 import events_pb2 as events
@@ -26,7 +26,7 @@ _HOPS_SHOWN, _HARMLESS_SHOWN, _INPUTS_SHOWN, _CODE_WIDTH = 8, 4, 6, 60
 
 
 def draw_why(reply: api.WhyResponse) -> None:
-    word = enum_word(api.Verdict.Name(reply.verdict)).replace("-", " ").upper()
+    word = word_of(reply, "verdict").replace("-", " ").upper()
     lines([Text.assemble((f" {word} ", _VERDICT_STYLES[reply.verdict]), " ", plain(reply.summary))])
     if reply.HasField("origin"):
         _site(reply.origin)
@@ -83,7 +83,7 @@ def _site(site: api.Site) -> None:
     facts = [
         f"step {site.step}" if site.step >= 0 else "",
         f"rank {site.rank}",
-        _phase(site.phase),
+        word_of(site, "phase"),
         op,
         site.module,
     ]
@@ -130,7 +130,7 @@ def _path(hops: Sequence[api.Hop]) -> list[Text]:
     moves = len({hop.step for hop in hops}) > 1, len({hop.rank for hop in hops}) > 1
 
     def row(hop: api.Hop) -> list[Text]:
-        when = [f"step {hop.step}" * moves[0], f"rank {hop.rank}" * moves[1], _phase(hop.phase)]
+        when = [f"step {hop.step}" * moves[0], f"rank {hop.rank}" * moves[1], word_of(hop, "phase")]
         ops = plain(", ".join(hop.op_types), "dim")
         return [Text(" ".join(filter(None, when))), _code(hop.path, hop.line, hop.text), ops]
 
@@ -166,10 +166,6 @@ def _code(path: str, line: int, text: str) -> Text:
     code.truncate(_CODE_WIDTH, overflow="ellipsis")
     where.stylize(NAME)
     return Text.assemble(where, "  ", code)
-
-
-def _phase(phase: events.Phase.ValueType) -> str:
-    return enum_word(events.Phase.Name(phase))
 
 
 def _capped(texts: list[Text], most: int, noun: str) -> list[Text]:

@@ -17,9 +17,9 @@ from tensorblame.text import plural, printable
 from tensorblame.v1 import analyzer_pb2 as api
 from tensorblame.v1 import blame_pb2, graph_pb2, tensors_pb2
 
-_MOST_ROWS, _MOST_LINES, _MOST_ITEMS, _LONGEST_CELL = 50, 1000, 4, 300
-_CELL = "text-align:left;padding:1px 8px"
-_CODE = f"{_CELL};font-family:monospace;white-space:pre"
+_MOST_ROWS, _MOST_LINES, _MOST_ITEMS, _LONGEST_CELL = 50, 1000, 3, 300
+_CELL = "text-align:left;padding:1px 8px;white-space:pre"
+_CODE = f"{_CELL};font-family:monospace"
 _MARKED = "background:#d6338a30"
 
 

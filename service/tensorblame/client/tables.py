@@ -7,7 +7,7 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
-from tensorblame.client.words import enum_word
+from tensorblame.client.words import enum_words
 from tensorblame.errors import InvalidError
 from tensorblame.v1 import events_pb2 as events
 
@@ -32,7 +32,7 @@ def _columns(kind: Any, rows: Sequence[Any], prefix: str) -> Iterator[tuple[str,
         elif field.message_type and field.has_presence:
             yield from _columns(field.message_type, values, f"{name}.")
         elif field.enum_type:
-            words = {value.number: enum_word(value.name) for value in field.enum_type.values}
+            words = enum_words(field.enum_type)
             yield name, np.fromiter((words.get(value, "") for value in values), object)
         elif field.has_presence:
             known = [row.HasField(field.name) for row in rows]

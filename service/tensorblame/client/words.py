@@ -1,5 +1,6 @@
 """Times, places and a trace's figures, in the words that commands, pages and notebooks share."""
 
+import functools
 from typing import Any, Literal
 
 from google.protobuf.message import Message
@@ -11,17 +12,18 @@ TimeUnit = Literal["us", "ms", "s"]
 NANOSECONDS: dict[TimeUnit, int] = {"s": 10**9, "ms": 10**6, "us": 10**3}
 
 
-def enum_word(name: str) -> str:
-    """`HEALTH_NON_FINITE` as "non-finite". Empty for the unspecified value."""
-    return name.partition("_")[2].removesuffix("UNSPECIFIED").lower().replace("_", "-")
+@functools.cache
+def enum_words(kind: Any) -> dict[int, str]:
+    """By number: `HEALTH_NON_FINITE` as "non-finite", and empty for the unspecified value."""
+    prefix = kind.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    names = {value.number: value.name.removeprefix(prefix) for value in kind.values}
+    return {number: name.lower().replace("_", "-") for number, name in names.items()} | {0: ""}
 
 
 def word_of(message: Message, field: str) -> str:
-    """An enum field as a word, such as "silent-writer" for `ALERT_KIND_SILENT_WRITER`."""
-    kind: Any = message.DESCRIPTOR.fields_by_name[field].enum_type
-    prefix = kind.values_by_number[0].name.removesuffix("UNSPECIFIED")
-    value = kind.values_by_number.get(getattr(message, field), kind.values_by_number[0])
-    return enum_word(f"_{value.name.removeprefix(prefix)}")
+    """An enum field as a word. Empty for a value from a later release."""
+    kind = message.DESCRIPTOR.fields_by_name[field].enum_type
+    return enum_words(kind).get(getattr(message, field), "")
 
 
 def duration(nanoseconds: int, unit: TimeUnit | None = None) -> str:

@@ -9,10 +9,9 @@ from tensorblame.cli import options
 from tensorblame.cli.figures import non_finite_traces, trace_table
 from tensorblame.cli.output import NAME, lines, notes, out, plain, show
 from tensorblame.client.analyzer import connect
-from tensorblame.client.words import enum_word
+from tensorblame.client.words import word_of
 from tensorblame.errors import InvalidError
 from tensorblame.text import plural
-from tensorblame.v1 import events_pb2 as events
 from tensorblame.v1 import graph_pb2 as api
 
 
@@ -54,7 +53,7 @@ def draw(reply: api.GetNodeResponse, attributes: bool, whole_stack: bool) -> Non
         "device": plain(node.device),
         "graph": plain(node.graph),
         "module": plain(node.module),
-        "phase": Text(enum_word(events.Phase.Name(node.phase))),
+        "phase": Text(word_of(node, "phase")),
         "gradient of": plain(reply.forward.name, NAME),
         "traces": Text(f"{node.traces:,}"),
         "non-finite": non_finite_traces(node.non_finite_traces, node.measured_traces),
