@@ -1,5 +1,6 @@
 import contextlib
 import re
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -107,7 +108,7 @@ def test_what_was_not_looked_at_is_never_called_finite(server, read):
         read("node", name="op1"),
     ):
         assert "not seen" in text
-        assert not re.search(r"(?<!No )(?<!-)\bfinite\b", text)
+        assert not re.search(r"(?<!-)\bfinite\b", text)
 
 
 def test_a_long_file_opens_at_its_line_and_is_coloured_from_within_a_string(server, visitor):
@@ -160,6 +161,23 @@ def test_two_ranks_and_two_runs_are_compared(server, read):
     assert "Did you mean" in read("diff", other="othe")
 
 
+def test_ranks_that_raise_the_same_alert_share_a_row(server, read):
+    for rank in range(3):
+        send(server, rank=rank, traces=[trace(1, 0, step=4, nan=1, role=events.ROLE_LOSS)])
+    assert "damage step 4 rank 0 and 2 more NaN" in read("run")
+
+
+def test_pruned_steps_are_named_and_the_whole_run_is_still_drawn(server, client, read):
+    for step in range(40):
+        traces = [trace(1, step, step=step, max=step, health=events.HEALTH_FINITE)]
+        send(server, sequence=step + 1, nodes=[node(1, "op")], traces=traces, finished=step == 39)
+    client.prune(older_than=timedelta(0))
+    text = read("node", name="op", step=3)
+    assert "Pruning removed" in text
+    assert "largest magnitude, whole run" in text
+    assert "Pruning removed" in read("tensors", step=3)
+
+
 def test_a_value_is_sliced_and_a_bad_slice_is_explained(server, read):
     record_training(server)
     assert "8 9 10 11" in read("node", name="weights")
@@ -175,6 +193,13 @@ def test_a_tensor_far_from_the_last_step_or_with_no_step_is_found(server, read):
     send(server, nodes=[node(id, f"op{id}") for id in (1, 2, 3)], traces=traces)
     assert "Value in step 2" in read("node", name="op1")
     assert "none 7 NaN" in read("node", name="op2")
+
+
+def test_a_tensor_opens_on_a_rank_that_has_it(server, read):
+    send(server, nodes=[node(1, "first"), node(2, "last")], traces=[trace(1, 0, step=0)])
+    send(server, rank=1, traces=[trace(2, 0, step=0, min=3, max=4)])
+    assert "3 to 4" in read("node", name="last")
+    assert "No trace of last" in read("node", name="last", rank=0)
 
 
 def test_traces_with_no_step_are_drawn_by_their_number(server, visitor):

@@ -4,7 +4,7 @@ from tensorblame.analysis.gaps import describe_gaps
 from tensorblame.analysis.naming import find_node
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.selection import Selection
-from tensorblame.store import ranges
+from tensorblame.store import ranges, timeline
 from tensorblame.store.database import Connection
 from tensorblame.v1 import timeline_pb2 as api
 from tensorblame.v1.tensors_pb2 import Scope
@@ -20,7 +20,9 @@ def list_ranges(connection: Connection, request: api.ListRangesRequest) -> api.L
     latest = max(
         (writers[each.writer_id] for each in own), key=lambda w: w.first_seen_us, default=None
     )
-    reply = api.ListRangesResponse(run=run.name)
+    tracing = timeline.tracing_writers(connection, run.id, node.id, slot or 0)
+    ranks = sorted({writer.rank for writer in run.writers if writer.id in tracing})
+    reply = api.ListRangesResponse(run=run.name, ranks=ranks)
     for writer_id, first, last, non_finite, low, high, norm in own:
         if latest and writer_id == latest.id:
             reply.ranges.add(

@@ -60,7 +60,7 @@ def _fill(
         read = [range(at, each.stop)[:depth] for at, each in zip(starts, periods, strict=True)]
         reply.notes.append(
             f"The timeline reads {plural(depth, 'step')} in every {width:,}, and each step in "
-            "which damage began. Fewer steps are shown in full."
+            "which damage began. A narrower range of steps is read more closely."
         )
 
     ranks = writers[-1].rank + 1

@@ -1,4 +1,4 @@
-"""Health by step, summed over ranges of steps and bands of ranks."""
+"""What timelines read: chiefly health, summed over ranges of steps and bands of ranks."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -23,6 +23,15 @@ class Cell(NamedTuple):
     # The greatest of one writer in one step. None if none was finite.
     gradient_squares: float | None
     weight_squares: float | None
+
+
+def tracing_writers(connection: Connection, run_id: int, node_id: int, slot: int) -> set[int]:
+    """The writers that have traces of a tensor."""
+    tensor = tables.tensor_totals.c
+    # Naming the writers lets the key find the tensor.
+    writers = sa.select(tables.writers.c.id).filter_by(run_id=run_id)
+    query = sa.select(tensor.writer_id).filter_by(run_id=run_id, node_id=node_id, slot=slot)
+    return set(connection.scalars(query.where(tensor.writer_id.in_(writers))))
 
 
 def without_step(connection: Connection, run_id: int, writer_ids: Sequence[int]) -> tuple[int, int]:
@@ -58,7 +67,9 @@ def cells(
 ) -> Iterator[list[Cell]]:
     """For each period, the bands that have traces in it. Only those steps' rows are read."""
     health, writer = tables.step_health.c, tables.writers.c
-    # Written out, since PostgreSQL takes two parameters for two different expressions.
+    # Numbers are written out. PostgreSQL takes two parameters for two different expressions, and a
+    # list of a thousand would be expanded again for each period.
+    ids = [sa.literal_column(str(each), sa.BigInteger) for each in writer_ids]
     band = writer.rank // sa.literal_column(str(ranks_per_band), sa.Integer)
 
     def greatest(kind: str) -> sa.ColumnElement[float]:
@@ -83,7 +94,7 @@ def cells(
             greatest("weight"),
         )
         .where(writer.run_id == run_id, writer.id == health.writer_id)
-        .where(health.run_id == run_id, health.writer_id.in_(writer_ids))
+        .where(health.run_id == run_id, health.writer_id.in_(ids))
         .where(health.step >= sa.bindparam("start"), health.step < sa.bindparam("stop"))
         .group_by(band)
     )

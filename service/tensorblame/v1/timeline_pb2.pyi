@@ -210,6 +210,7 @@ class ListRangesResponse(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     RANGES_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     run: builtins.str
     @property
     def ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorRange]:
@@ -217,14 +218,19 @@ class ListRangesResponse(google.protobuf.message.Message):
 
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Every rank that traced the tensor, in order."""
+
     def __init__(
         self,
         *,
         run: builtins.str = ...,
         ranges: collections.abc.Iterable[global___TensorRange] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["notes", b"notes", "ranges", b"ranges", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["notes", b"notes", "ranges", b"ranges", "ranks", b"ranks", "run", b"run"]) -> None: ...
 
 global___ListRangesResponse = ListRangesResponse
 

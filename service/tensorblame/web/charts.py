@@ -27,9 +27,9 @@ class Point(NamedTuple):
 class Chart:
     title: str
     svg: Markup
-    # The last finite value, and the first point that is bad.
-    last: float
-    bad: Point | None
+    # The last finite value, unless points stand for several steps.
+    last: float | None
+    has_bad: bool
     is_logarithmic: bool
 
 
@@ -83,7 +83,10 @@ def chart(
         plot.add("", list(map(dot, curve)), dots_size=2.5 if len(own) <= 50 else 1.2)
     if bad := next((point for point in points if point.is_bad), None):
         plot.add("", [(bad.first_step, 0), (bad.first_step, 1)], show_dots=False)
-    return Chart(title, Markup(plot.render()), own[-1], bad, is_logarithmic)
+    is_exact = all(point.first_step == point.last_step for point in points)
+    return Chart(
+        title, Markup(plot.render()), own[-1] if is_exact else None, bool(bad), is_logarithmic
+    )
 
 
 def describe_span(first: int, last: int, noun: str) -> str:

@@ -13,6 +13,7 @@ from pygments.lexers.python import PythonLexer
 
 from tensorblame.text import printable
 
+_SPANS = HtmlFormatter(nowrap=True)
 _LONGEST_LINE = 1000
 _DEFINITION = re.compile(r"\s*(async def|def|class) \w+[(:]")
 
@@ -22,7 +23,7 @@ def lines(texts: Sequence[str], path: str, skip: int = 0) -> list[Markup]:
     start = next((at for at in range(skip, 0, -1) if _DEFINITION.match(texts[at - 1])), 1) - 1
     cut = (text[:_LONGEST_LINE] + "…" * (len(text) > _LONGEST_LINE) for text in texts[start:])
     code = "".join(f"{printable(text)}\n" for text in cut)
-    html = pygments.highlight(code, _lexer(path.rpartition(".")[2]), HtmlFormatter(nowrap=True))
+    html = pygments.highlight(code, _lexer(path.rpartition(".")[2]), _SPANS)
     return [Markup(line) for line in html.split("\n")[skip - start : len(texts) - start]]
 
 

@@ -34,9 +34,12 @@ def _history(visit: Visit, node: NodeSummary) -> Context:
     slot = _first_known(visit.number("slot"), node.slots[0])
     rank = _first_known(visit.number("rank"), origin.rank if origin.node else run.first_rank)
     name = f"{node.name}:{slot}"
+    whole = reader.ranges(name, run=run.name, id=node.id, rank=rank)
+    if whole.ranks and rank not in whole.ranks and visit.number("rank") is None:
+        rank = whole.ranks[0]  # As in a pipeline, where each rank has its own layers.
+        whole = reader.ranges(name, run=run.name, id=node.id, rank=rank)
     here = {"run": run.name, "name": node.name, "id": node.id, "slot": slot, "rank": rank}
     asked: dict[str, Any] = {"run": run.name, "id": node.id, "rank": rank}
-    whole = reader.ranges(name, **asked)
 
     step = _first_known(
         visit.number("step"),

@@ -1,3 +1,7 @@
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tensorblame.v1.blame_pb2 import Alert
 from tensorblame.web import health_map
 from tensorblame.web.charts import Link, Point, chart
 from tensorblame.web.curves import curves
@@ -34,5 +38,13 @@ def overview(visit: Visit, link: Link | None) -> Context:
         "curves": [chart(title, points, link) for title, points in whole.items()],
         "map": health_map.rows(timeline, why.origin if why.HasField("origin") else None),
         "legend": health_map.legend(timeline),
-        "alerts": visit.reader.alerts(run.name),
+        "alerts": _alike(visit.reader.alerts(run.name)),
     }
+
+
+def _alike(alerts: Iterable[Alert]) -> list[list[Alert]]:
+    """All-reduce makes every rank raise the same one."""
+    groups = defaultdict(list)
+    for alert in alerts:
+        groups[alert.kind, alert.step, alert.detail].append(alert)
+    return list(groups.values())

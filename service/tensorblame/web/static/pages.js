@@ -160,4 +160,7 @@ addEventListener("hashchange", signIn);
 signIn();
 showTimes();
 keepFresh();
-if (!location.hash) one(".file .line.chosen, .file .line.blamed")?.scrollIntoView({ block: "center" });
+if (!location.hash && !new URLSearchParams(location.search).has("from")) {
+  const line = one(".file .chosen") ?? one(".file .blamed") ?? one(".file [data-item]");
+  if (line?.getBoundingClientRect().bottom > innerHeight * 0.8) line.scrollIntoView({ block: "center" });
+}
