@@ -149,7 +149,8 @@ def hosts_by_file(connection: Connection, run_id: int) -> dict[int, list[str]]:
     sender = (writers.c.run_id == indexes.c.run_id) & (writers.c.id == indexes.c.writer_id)
     query = sa.select(indexes.c.file_id, writers.c.host).join(writers, sender).distinct()
     hosts = defaultdict(list)
-    for file_id, host in sorted(connection.execute(query.where(indexes.c.run_id == run_id))):
+    rows = connection.execute(query.where(indexes.c.run_id == run_id)).all()
+    for file_id, host in sorted(map(tuple, rows)):
         hosts[file_id].append(host)
     return hosts
 
