@@ -45,6 +45,8 @@ class Dataflow:
                 found += self._contributions(each)
         if not found and trace.node.graph_id:
             found = list(self._behind_untraced(trace))
+            if not found and kind is OpKind.VARIABLE:
+                found = list(self._assigned(trace))
         return found
 
     def readers(self, trace: Trace) -> Iterator[Trace]:
@@ -112,6 +114,18 @@ class Dataflow:
                     earlier = self._latest(trace, edge.node_id, edge.slot)
                     if earlier and earlier.is_bad:
                         yield earlier
+
+    def _assigned(self, read: Trace) -> Iterator[Trace]:
+        """The bad values that its graph put in the variable earlier in the step, as metrics do."""
+        details = self._run.details
+        for handle in details.get(read.node_id, events.Node()).inputs[:1]:
+            for user in self._recipients.get(handle.node_id, ()):
+                if self._run.nodes[user.node_id].op_type.startswith("Assign"):
+                    for edge in details[user.node_id].inputs[1:]:
+                        value = self._latest(read, edge.node_id, edge.slot)
+                        is_earlier = value and value.step == read.step and value.order < read.order
+                        if value and is_earlier and value.is_bad:
+                            yield value
 
     def _across_border(self, trace: Trace, exact: bool = True) -> Trace | None:
         """The latest bad trace of another graph, or of a loop's last round, with the same figures.
