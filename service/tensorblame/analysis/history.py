@@ -39,6 +39,10 @@ class Page:
         return map(self.at, np.flatnonzero(keep).tolist())
 
     @cached_property
+    def orders(self) -> range:
+        return range(self.rows["order"].min(), self.rows["order"].max() + 1)
+
+    @cached_property
     def index_of(self) -> dict[int, int]:
         """By order."""
         return dict(zip(self.rows["order"].tolist(), range(len(self.rows)), strict=True))
@@ -91,6 +95,7 @@ class History:
     def __init__(self, run: RunView, writer: reads.Writer) -> None:
         self.run, self.writer = run, writer
         self._pages: dict[int, Page] = {}
+        self._spans: dict[tuple[range | None, bool], list[Span]] = {}
         # The sequence numbers of all the batches that were read.
         self.opened: set[int] = set()
 
@@ -101,9 +106,11 @@ class History:
         return {(tensor.node_id, tensor.slot): tensor for tensor in found}
 
     def spans(self, steps: range | None = None, non_finite: bool = False) -> list[Span]:
-        return observations.spans(
-            self.run.connection, self.run.id, self.writer.id, steps=steps, non_finite=non_finite
-        )
+        if (steps, non_finite) not in self._spans:
+            self._spans[steps, non_finite] = observations.spans(
+                self.run.connection, self.run.id, self.writer.id, steps=steps, non_finite=non_finite
+            )
+        return self._spans[steps, non_finite]
 
     def page(self, span: Span) -> Page:
         if span.sequence not in self._pages:
@@ -124,6 +131,9 @@ class History:
             return near.at(index)
         if order < 0:
             return None
+        for page in self._pages.values():
+            if order in page.orders and (index := page.index_of.get(order)) is not None:
+                return page.at(index)
         holding = observations.spans(
             self.run.connection, self.run.id, self.writer.id, orders=range(order, order + 1)
         )
