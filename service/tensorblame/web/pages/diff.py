@@ -19,6 +19,8 @@ def page(visit: Visit) -> Context:
     except (InvalidError, NotFoundError) as error:  # The form above it lets them try again.
         return context | {"notes": [str(error)]}
     if reply.right.run != run.name:
-        ours, theirs = (curves(reader.timeline(name)) for name in (run.name, other))
+        timelines = reader.timeline(run.name), reader.timeline(other)
+        ours, theirs = map(curves, timelines)
+        context["curve_notes"] = [note for each in timelines for note in each.notes]
         context["curves"] = [chart(title, ours[title], beside=theirs[title]) for title in ours]
     return context | {"reply": reply, "notes": reply.notes}
