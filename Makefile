@@ -13,7 +13,7 @@ PROTOC := PATH="$(abspath $(GENERATOR))/bin:$$PATH" python -m grpc_tools.protoc 
 generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) \
 	&& $(PROTOC) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(SERVICES)
 
-.PHONY: test lint demo bench fuzz protos
+.PHONY: test lint demo bench fuzz versions protos
 
 test: lint
 	pytest -n 2 --dist loadfile
@@ -53,6 +53,23 @@ fuzz: $(VENV)/installed
 	for target in $(FUZZ_TARGETS); do mkdir -p build/fuzz/$$target \
 		&& python -m tests.fuzz $$target build/fuzz/$$target -max_total_time=$(FUZZ_SECONDS) \
 			-artifact_prefix=build/fuzz/$$target- || exit 1; done
+
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.14
+PORTABLE_TESTS := tests/cli tests/columns tests/ingest tests/released tests/server \
+	tests/lifecycle/test_export.py tests/web/test_gate.py tests/web/test_pages.py \
+	--ignore tests/server/test_serve.py -k 'not postgres'
+versions: $(VENV)/installed
+	rm -rf build/versions
+	python -m build --wheel --no-isolation --outdir build/versions
+	uv venv build/versions/oldest --python $(OLDEST_PYTHON)
+	uv pip install --python build/versions/oldest --resolution lowest-direct \
+		--requirements pyproject.toml --extra parquet build/versions/*.whl
+	uv venv build/versions/newest --python $(NEWEST_PYTHON)
+	uv pip install --python build/versions/newest 'tensorblame[parquet] @ git+file://$(CURDIR)'
+	for each in build/versions/oldest build/versions/newest; do \
+		uv pip install --python $$each httpx hypothesis psutil pytest trustme \
+		&& $$each/bin/python -m pytest $(PORTABLE_TESTS) || exit 1; done
 
 protos: $(GENERATOR)/installed
 	$(call generate,service)
