@@ -21,7 +21,8 @@ from tensorblame.errors import ConflictError, InvalidError, TensorblameError, Un
 from tensorblame.text import printable
 from tensorblame.v1 import events_pb2 as events
 
-_POLL_SECONDS = 0.1
+# Each look at the spool can interrupt a training that uses every core.
+_POLL_SECONDS = 0.5
 # A server that is overloaded, or has lost its database, is not helped by quick retries.
 _AWAY_SECONDS = 1.0
 # Once the training has ended, an absent server is not worth the whole deadline.

@@ -1,4 +1,4 @@
-"""The parts that ops and vitals both record with."""
+"""The parts that ops and checks both record with."""
 
 import contextlib
 import logging
