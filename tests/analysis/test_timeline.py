@@ -7,7 +7,7 @@ from tensorblame.store import alerts
 from tensorblame.v1 import analyzer_pb2 as api
 from tensorblame.v1 import analyzer_pb2_grpc, graph_pb2, timeline_pb2
 from tensorblame.v1 import events_pb2 as events
-from tests.support.small_runs import record_times, record_training, send, trace
+from tests.support.small_runs import node, record_times, record_training, send, trace
 
 # By the value of Condition.
 MARKS = " -.nsX"
@@ -120,3 +120,20 @@ def test_a_line_lists_the_nodes_whose_stacks_pass_through_it(server, stub):
 def test_a_node_names_its_traced_outputs(server, client):
     record_training(server)
     assert client.node("split").node.slots == [0, 1]
+
+
+def test_a_tensor_has_its_ranges_on_one_rank_and_names_the_others(server, stub):
+    send(server, nodes=[node(1, "op")])
+    for rank in (1, 2):
+        traces = [trace(1, n, step=n, min=-n, max=rank, nan=int(n == 17)) for n in range(20)]
+        send(server, rank=rank, traces=traces)
+
+    tensor = graph_pb2.NodeQuery(name="op:0")
+    reply = stub.ListRanges(timeline_pb2.ListRangesRequest(tensor=tensor, rank=2))
+    assert [
+        (r.first_step, r.last_step, r.min, r.max, r.non_finite_traces) for r in reply.ranges
+    ] == [
+        (0, 15, -15, 2, 0),
+        (16, 19, -19, 2, 1),
+    ]
+    assert reply.ranks == [1, 2]
