@@ -1,18 +1,24 @@
 """Training goes on while its server is away, and what is dropped is counted."""
 
 import contextlib
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import tensorblame
+from tensorblame.client import courier
 from tensorblame.client.delivery import Delivery
 from tensorblame.client.spool import Spool, Target
 from tensorblame.columns import trace_wire
 from tensorblame.columns.traces import Traces, blank_rows
+from tensorblame.ingest import append as ingest
 from tensorblame.store.schema import open_database
 from tensorblame.v1 import events_pb2 as events
+from tests.support.access import running
+from tests.support.batches import batch
 from tests.support.postgres import free_port
 from tests.support.processes import command, serving, wait_until
 from tests.support.recording import load
@@ -113,6 +119,39 @@ def test_past_the_bound_healthy_traces_go_first_and_damage_still_finds_room(sqli
     healthy, non_finite = run.gaps
     assert f"({200 * 999 - (len(run.traces) - bad):,} times" in healthy
     assert f"({200 - bad} times" in non_finite
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "failure"),
+    [
+        (ingest, "append", ZeroDivisionError()),
+        (courier, "Endpoint", tensorblame.UnavailableError()),
+    ],
+    ids=["a server's bug", "a database that is away at the start"],
+)
+def test_a_courier_outlasts(owner, name, failure, sqlite_url, monkeypatch, capsys):
+    failures, sound = [failure] * 2, getattr(owner, name)
+
+    def failing(*given, **named):
+        if failures:
+            raise failures.pop()
+        return sound(*given, **named)
+
+    monkeypatch.setattr(owner, name, failing)
+    monkeypatch.setattr(courier, "_REFUSED_SECONDS", 0.01)
+    monkeypatch.setattr(courier, "_LAST_TRIES_SECONDS", 60)
+    monkeypatch.setattr("os.nice", lambda _: 0)
+    with (
+        contextlib.closing(open_database(sqlite_url)) as database,
+        running(database) as server,
+        Path(os.devnull).open() as ended,
+    ):
+        monkeypatch.setattr("sys.stdin", ended)
+        left = Spool.create(Target("run", None, server.address))
+        left.write(1, batch().SerializeToString())
+        courier.main(str(left.folder))
+    assert not left.folder.exists()
+    assert capsys.readouterr().err.count("Events wait in") == 1
 
 
 def test_a_full_disk_drops_traces_and_keeps_definitions(sqlite_url):

@@ -25,6 +25,8 @@ from tensorblame.v1 import events_pb2 as events
 _POLL_SECONDS = 0.5
 # A server that is overloaded, or has lost its database, is not helped by quick retries.
 _AWAY_SECONDS = 1.0
+# Any other failure may pass too, but each try adds to a server's log, or starts a process.
+_REFUSED_SECONDS = 30.0
 # Once the training has ended, an absent server is not worth the whole deadline.
 _LAST_TRIES_SECONDS = 5
 
@@ -45,26 +47,31 @@ def carry(spool: Spool, uploader: Uploader, warn: Callable[[str], None]) -> int:
     return stored
 
 
-def _follow(spool: Spool, uploader: Uploader) -> None:
+def _follow(spool: Spool, cleanup: contextlib.ExitStack) -> None:
     """Until the parent writes a line or dies, and then until all is sent."""
     ended: float | None = None
-    is_away = False
+    uploader: Uploader | None = None
+    pause = _POLL_SECONDS
     while True:
-        pause = _AWAY_SECONDS if is_away else _POLL_SECONDS
         if ended is not None:
             time.sleep(pause)
         elif select.select([sys.stdin], [], [], pause)[0]:
             ended = time.monotonic()
         try:
+            if uploader is None:  # A database of its own may be away at first, too.
+                target = spool.target()
+                endpoint = Endpoint(target.db, target.server)
+                uploader = Uploader(cleanup.enter_context(contextlib.closing(endpoint)), patience=0)
             carry(spool, uploader, _warn)
-        except UnavailableError as error:
-            if not is_away:
+        except TensorblameError as error:
+            is_away = uploader and isinstance(error, UnavailableError)
+            last, pause = pause, _AWAY_SECONDS if is_away else _REFUSED_SECONDS
+            if pause != last:
                 _warn(f"{error} Events wait in {spool.folder}.")
-            is_away = True
-            if ended is not None and time.monotonic() > ended + _LAST_TRIES_SECONDS:
+            if ended is not None and time.monotonic() + pause > ended + _LAST_TRIES_SECONDS:
                 return
         else:
-            is_away = False
+            pause = _POLL_SECONDS
             if ended is not None:
                 spool.remove_if_empty()
                 return
@@ -78,13 +85,8 @@ def _warn(message: str) -> None:
 def main(folder: str) -> None:
     # Where cores are few, the training comes first. An embedded server inherits this.
     os.nice(10)
-    spool = Spool(Path(folder))
-    try:
-        target = spool.target()
-        with contextlib.closing(Endpoint(target.db, target.server)) as endpoint:
-            _follow(spool, Uploader(endpoint, patience=0))
-    except TensorblameError as error:  # Such as a refused token, which no retry would cure.
-        _warn(f"{error} Events wait in {spool.folder}.")
+    with contextlib.ExitStack() as cleanup:
+        _follow(Spool(Path(folder)), cleanup)
 
 
 if __name__ == "__main__":

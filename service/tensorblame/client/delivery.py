@@ -81,7 +81,7 @@ class Delivery:
         size = -(-len(data) // _DISK_BLOCK) * _DISK_BLOCK
         self._on_disk.append((path, size))
         self._bytes += size
-        # One that gave up has said why. One that was killed, as for memory, is replaced.
+        # One that crashed has said why. One that was killed, as for memory, is replaced.
         if self._courier is None or (self._courier.poll() or 0) < 0:
             self._start_courier()
 
