@@ -157,6 +157,25 @@ def test_a_writer_with_no_owner_is_adopted_only_if_it_began_before_the_tokens(da
             as_ada.send(batch(2, writer=2))
 
 
+@pytest.mark.parametrize("way", ["server", "database"])
+def test_a_restored_writer_goes_to_no_other_name(way, database, db_url, tmp_path):
+    append(database, batch(run="old"))
+    ada, root = make_token(database, "ada", "write"), make_token(database, "root", "admin")
+    with running(database) as server:
+        where = {"db": db_url} if way == "database" else {"server": server.address, "token": root}
+        with tensorblame.connect(**where) as client:
+            client.export(tmp_path / "old.tbrun")
+            client.restore(tmp_path / "old.tbrun", run="run")
+        with uploader(server.address, ada) as as_ada, pytest.raises(PermissionDeniedError):
+            as_ada.send(batch(2))
+        with uploader(server.address, root) as as_root:
+            if way == "server":
+                as_root.send(batch(2))
+            else:
+                with pytest.raises(PermissionDeniedError, match="straight to the database"):
+                    as_root.send(batch(2))
+
+
 def test_a_private_server_asks_for_no_token(lite, sqlite_url, monkeypatch):
     make_token(lite, "ada", "read")
     monkeypatch.setenv("TENSORBLAME_CA_FILE", "for-another-server.pem")

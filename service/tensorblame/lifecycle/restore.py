@@ -13,16 +13,19 @@ from tensorblame.ingest import append
 from tensorblame.ingest.validate import check_run_name
 from tensorblame.lifecycle import run_file
 from tensorblame.lifecycle.run_file import damaged
-from tensorblame.store import log, whole_runs
+from tensorblame.store import log, tokens, whole_runs
 from tensorblame.store.database import Connection, Database
 from tensorblame.v1 import lifecycle_pb2 as api
 from tensorblame.v1.export_pb2 import ExportedRun, ExportRecord, LogEntry
 
 
 def restore(
-    database: Database, requests: Iterator[api.RestoreRunRequest]
+    database: Database, requests: Iterator[api.RestoreRunRequest], owner: str | None = None
 ) -> api.RestoreRunResponse:
-    """The file is checked as it arrives, and set aside. So a slow client holds no lock."""
+    """The file is checked as it arrives, and set aside. So a slow client holds no lock.
+
+    `owner` is the name of the token that it came with, on a server that asks for one.
+    """
     first = next(requests, api.RestoreRunRequest())
     parts = (request.data for request in itertools.chain([first], requests))
     try:
@@ -35,7 +38,7 @@ def restore(
                 raise damaged("it has no batches")
             with database.writing() as connection:
                 copy.seek(0)
-                is_new = _store(connection, name, *_open(copy))
+                is_new = _store(connection, name, owner, *_open(copy))
     except OSError as error:
         raise TensorblameError(
             f"The server cannot set the file aside: {error.strerror}. Make room in its TMPDIR."
@@ -70,11 +73,16 @@ def _open(file: IO[bytes]) -> tuple[ExportedRun, Iterator[ExportRecord]]:
 
 
 def _store(
-    connection: Connection, name: str, run: ExportedRun, records: Iterator[ExportRecord]
+    connection: Connection,
+    name: str,
+    owner: str | None,
+    run: ExportedRun,
+    records: Iterator[ExportRecord],
 ) -> bool:
     """False if it had been stored before."""
     if (run_id := whole_runs.create(connection, name, run.created_us)) is not None:
         _fill(connection, run_id, records)
+        tokens.claim_run(connection, run_id, owner)
         return True
     run_id = log.find_run(connection, name)
     entries = (record.entry for record in records if record.HasField("entry"))

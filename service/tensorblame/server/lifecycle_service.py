@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import grpc
 
+from tensorblame.server import calls
 from tensorblame.store.database import Database
 from tensorblame.v1 import lifecycle_pb2 as api
 from tensorblame.v1 import lifecycle_pb2_grpc
@@ -28,7 +29,7 @@ class LifecycleService(lifecycle_pb2_grpc.LifecycleServiceServicer):
     ) -> api.RestoreRunResponse:
         from tensorblame.lifecycle.restore import restore
 
-        return restore(self._database, requests)
+        return restore(self._database, requests, calls.current.get().caller)
 
     def DeleteRun(
         self, request: api.DeleteRunRequest, context: grpc.ServicerContext

@@ -17,6 +17,8 @@ from tensorblame.store.upsert import insert_new
 
 # The name of the token that a deployment supplies.
 SUPPLIED = "environment"
+# No token can have a name with a space.
+_NO_ONE = "no token"
 
 
 class Scope(StrEnum):
@@ -103,6 +105,14 @@ def claim_writer(connection: Connection, run_id: int, writer_id: int, owner: str
         check_writer(connection, run_id, writer_id, owner)  # Another may have been quicker.
 
 
+def claim_run(connection: Connection, run_id: int, owner: str | None) -> None:
+    """Binds a restored run's writers, whose age would otherwise leave them to any token."""
+    if first_made_us(connection) is not None:
+        ids = connection.scalars(sa.select(writers.c.id).filter_by(run_id=run_id))
+        rows = [{"run_id": run_id, "writer_id": each, "owner": owner or _NO_ONE} for each in ids]
+        insert_new(connection, writer_owners, rows)
+
+
 def check_writer(connection: Connection, run_id: int, writer_id: int, owner: str) -> bool:
     """True if the writer is `owner`'s, and False if it is free to be claimed."""
     # One statement, so that a first batch that commits meanwhile is seen whole or not at all.
@@ -116,12 +126,13 @@ def check_writer(connection: Connection, run_id: int, writer_id: int, owner: str
             .scalar_subquery(),
         )
     ).one()
-    if found not in (None, owner):
+    if found not in (None, _NO_ONE, owner):
         raise PermissionDeniedError(
             f"Writer {writer_id} of this run belongs to a token with another name than {owner}."
         )
     # One that began before there were tokens can go on with one. A later one never needed any.
-    if found is None and began_us and began_us > (first_made_us(connection) or began_us):
+    is_late = found is None and began_us and began_us > (first_made_us(connection) or began_us)
+    if is_late or found == _NO_ONE:
         raise PermissionDeniedError(
             f"Writer {writer_id} of this run wrote straight to the database. No token can join it."
         )
