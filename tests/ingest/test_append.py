@@ -55,6 +55,17 @@ def test_batches_may_come_in_any_order(server, client, database):
     assert position(database, "run", 1) == (3, b"three")
 
 
+def test_a_writer_that_moves_to_a_slower_clock_is_replayed_in_its_order(database, monkeypatch):
+    for sequence, seconds in enumerate([1000, 400, 401], 1):
+        with monkeypatch.context() as patch:
+            patch.setattr("time.time_ns", lambda seconds=seconds: seconds * 10**9)
+            append(database, batch(sequence, traces=[trace(sequence, step=sequence)]))
+    before = stored.rows(database)
+    projections.rebuild(database)
+    assert stored.rows(database) == before
+    assert not before["alerts"]
+
+
 def test_another_batch_under_a_used_key_is_refused(server):
     with pytest.raises(grpc.RpcError) as raised:
         send(server, batch(), batch(cursor=b"other"))

@@ -102,11 +102,12 @@ def test_a_batch_on_its_way_in_goes_too(shared):
     assert not any(stored.rows(shared).values())
 
 
-def test_a_writer_that_goes_on_starts_the_run_again(shared):
+@pytest.mark.parametrize("owner", [None, "ada"])
+def test_a_writer_that_goes_on_starts_the_run_again(shared, owner):
     late = batches.batch(2, run="old", traces=[batches.trace(0)])
     with pytest.raises(UnavailableError, match="deleted"):
-        overlap(shared, lambda: delete(shared, "old"), lambda: append(shared, late))
-    assert append(shared, late)
+        overlap(shared, lambda: delete(shared, "old"), lambda: append(shared, late, owner))
+    assert append(shared, late, owner)
 
     with shared.reading() as connection:
         (writer,) = reads.writers(connection, log.find_run(connection, "old"))

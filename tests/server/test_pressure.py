@@ -14,7 +14,8 @@ from tensorblame import limits
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.uploader import Uploader
 from tensorblame.ingest import append as ingest
-from tensorblame.store import reads
+from tensorblame.store import log, projections, reads
+from tensorblame.store.schema import open_database
 from tensorblame.v1 import analyzer_pb2 as api
 from tensorblame.v1 import analyzer_pb2_grpc, lifecycle_pb2, lifecycle_pb2_grpc
 from tests.support.access import OpenStream, bearer, make_token, refusal, running
@@ -30,7 +31,9 @@ ENDLESS = sa.text(
 def slow_disk(monkeypatch):
     """Appends wait until the event is set."""
     ready, append = threading.Event(), ingest.append
-    monkeypatch.setattr(ingest, "append", lambda *given: ready.wait(60) and append(*given))
+    monkeypatch.setattr(
+        ingest, "append", lambda *given, **named: ready.wait(60) and append(*given, **named)
+    )
     yield ready
     ready.set()
 
@@ -70,6 +73,34 @@ def test_one_tokens_flood_leaves_room_for_another(lite, slow_disk):
         pool.submit(upload, server.address, batch(writer=9), other)
         wait_until(lambda: (appends.used, appends.waiting) == (4, 5))
         slow_disk.set()
+
+
+def test_writers_that_wait_for_a_rebuild_hold_up_no_other_run(postgres_url, monkeypatch):
+    tried, append = set(), ingest.append
+
+    def counted(database, sent, *more, **options):
+        tried.add(sent.writer.id)
+        return append(database, sent, *more, **options)
+
+    monkeypatch.setattr(ingest, "append", counted)
+    writers = set(range(1, 2 * limits.APPENDS))
+    with (
+        contextlib.closing(open_database(postgres_url)) as database,
+        running(database) as server,
+        ThreadPoolExecutor(len(writers)) as pool,
+    ):
+        append(database, batch(writer=99))
+        with database.writing() as connection:
+            projections.replay(connection, log.find_run(connection, "run"))
+            held = [pool.submit(upload, server.address, batch(writer=each)) for each in writers]
+            wait_until(lambda: tried == writers)
+            upload(server.address, batch(run="other"))
+            assert not any(each.done() for each in held)
+        for each in held:
+            each.result(60)
+        with tensorblame.connect(server.address) as client:
+            counts = {run.name: run.writers for run in client.runs().runs}
+    assert counts == {"run": len(writers) + 1, "other": 1}
 
 
 def test_open_streams_are_limited_by_token_and_by_server(lite, monkeypatch):

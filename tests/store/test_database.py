@@ -3,6 +3,7 @@ import pytest
 import tensorblame
 from tensorblame.ingest.append import append
 from tensorblame.store import reads
+from tensorblame.store.database import Database
 from tensorblame.store.schema import open_database
 from tests.support.batches import batch
 from tests.support.postgres import free_port
@@ -41,10 +42,19 @@ def test_an_absent_database_does_not_show_its_password(url):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.parametrize("password", ["x@hunter2", "x@hunter/2"])
+def test_a_password_is_not_taken_for_a_host(password):
+    with pytest.raises(tensorblame.InvalidError, match="%40") as raised:
+        Database(f"postgresql://me:{password}@127.0.0.1/db")
+    assert "hunter" not in str(raised.value)
+    assert str(Database("postgresql://me@team:x%40y@127.0.0.1/db")).endswith("***@127.0.0.1/db")
+
+
 def test_the_default_is_in_a_private_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "größe? 100%"))
-    open_database().close()
+    (database := open_database()).close()
     (file,) = tmp_path.glob("größe? 100%/tensorblame/*.db")
+    assert str(database) == f"sqlite:///{file}"
     assert file.parent.stat().st_mode & 0o777 == 0o700
 
 

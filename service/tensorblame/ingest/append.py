@@ -10,7 +10,7 @@ from tensorblame import limits
 from tensorblame.errors import InvalidError
 from tensorblame.ids import text_digest
 from tensorblame.ingest.validate import check_run_name, check_sent, check_stored
-from tensorblame.store import definitions, locks, log, projections, reads, tokens
+from tensorblame.store import definitions, locks, log, projections, reads, tokens, writers
 from tensorblame.store.database import Connection, Database
 from tensorblame.store.summary import Summary
 from tensorblame.text import printable
@@ -19,28 +19,34 @@ from tensorblame.v1 import events_pb2 as events
 logger = logging.getLogger(__name__)
 
 
-def append(database: Database, sent: events.Batch, owner: str | None = None) -> bool:
+def append(
+    database: Database, sent: events.Batch, owner: str | None = None, *, wait: bool = True
+) -> bool:
     """Returns once the batch is committed. False if it had been stored before.
 
-    `owner` is the name of the token that it came with, on a server that asks for one.
+    `owner` is the name of the token that it came with, on a server that asks for one. `wait` is
+    as for `Database.writing`.
     """
     check_sent(sent)
     summary = Summary.of(sent)
     batch, texts = _without_texts(sent)
     payload = batch.SerializeToString(deterministic=True)
 
-    with database.writing() as connection:
+    with database.writing(wait=wait) as connection:
         run_id = log.ensure_run(connection, batch.run, time.time_ns() // 1000)
         if owner is not None:
             tokens.claim_writer(connection, run_id, batch.writer.id, owner)
         if definitions.any_in(batch):
             # Before the clock is read, so that a replay meets definitions in the same order.
             locks.definitions(connection, run_id)
-        entry = log.Entry(run_id, batch.writer.id, batch.sequence, time.time_ns() // 1000, payload)
+        before = writers.lock(connection, run_id, batch.writer.id)
+        # A replay goes by this time, and the writer's last server may have had a faster clock.
+        now_us = max(time.time_ns() // 1000, before.last_seen_us + 1 if before else 0)
+        entry = log.Entry(run_id, batch.writer.id, batch.sequence, now_us, payload)
         if not log.append(connection, entry, hashlib.sha256(payload).digest()[:16]):
             return False
         log.add_texts(connection, texts)
-        projections.project(connection, entry, batch, summary)
+        projections.project(connection, entry, batch, summary, before)
 
     for file in batch.source_files:
         if file.unreadable_reason:
@@ -67,7 +73,7 @@ def restore(connection: Connection, entry: log.Entry, digest: bytes) -> bool:
         if file.text_digest and not log.has_text(connection, file.text_digest):
             raise InvalidError(f"source_files: the text of {file.path} is missing")
     if is_new := log.append(connection, entry, digest):
-        projections.project(connection, entry, batch, Summary.of(batch))
+        projections.project_again(connection, entry, batch)
     return is_new
 
 

@@ -5,6 +5,7 @@ Writers and analysts draw on separate budgets, so neither can crowd out the othe
 
 import contextlib
 import re
+import time
 from collections.abc import Iterator
 
 from tensorblame import limits
@@ -49,6 +50,13 @@ class Admission:
                 raise InvalidError(f"The query is over {limits.QUERY_BYTES // limits.MIB} MiB.")
             if call.method != WATCH:  # It mostly sleeps.
                 call.turn.enter_context(self.budgets["queries"].take(call))
+
+    def step_aside(self, call: Call, request_bytes: int, seconds: float) -> None:
+        """Gives up the turn for that long, and waits for another."""
+        call.turn.close()
+        time.sleep(seconds)
+        self.wait_for_turn(call, request_bytes)
+        call.cancellation.check()
 
 
 def _announced(call: Call) -> int:

@@ -52,7 +52,7 @@ class Server:
         self._server = grpc.server(
             ThreadPoolExecutor(_THREADS), interceptors=[self.gate], options=OPTIONS
         )
-        self.writers = WriterService(database)
+        self.writers = WriterService(database, self.gate.admission)
         writer_pb2_grpc.add_WriterServiceServicer_to_server(self.writers, self._server)
         analyzer_pb2_grpc.add_AnalyzerServiceServicer_to_server(
             AnalyzerService(database), self._server

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from tensorblame.server import calls
+from tensorblame.server.admission import Admission
 from tensorblame.store import log, tokens
-from tensorblame.store.database import Database
+from tensorblame.store.database import Database, LockedError
 from tensorblame.v1 import writer_pb2, writer_pb2_grpc
 
 
 class WriterService(writer_pb2_grpc.WriterServiceServicer):
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, admission: Admission) -> None:
+        self._database, self._admission = database, admission
         # Told whether each batch was new, and the seconds that it took to store.
         self.observe: Callable[[bool, float], None] = lambda *_: None
 
@@ -42,7 +43,14 @@ class WriterService(writer_pb2_grpc.WriterServiceServicer):
     def _store(self, request: writer_pb2.WriteRequest) -> writer_pb2.WriteResponse:
         from tensorblame.ingest.append import append
 
-        began = time.monotonic()
-        is_new = append(self._database, request.batch, calls.current.get().caller)
+        call, pause = calls.current.get(), 0.05
+        while True:
+            began = time.monotonic()
+            try:
+                is_new = append(self._database, request.batch, call.caller, wait=False)
+                break
+            except LockedError:  # As by a rebuild of its run, which must not hold up other runs.
+                self._admission.step_aside(call, request.ByteSize(), pause)
+                pause = min(2 * pause, 2.0)
         self.observe(is_new, time.monotonic() - began)
         return writer_pb2.WriteResponse(sequence=request.batch.sequence, duplicate=not is_new)

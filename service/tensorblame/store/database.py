@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sqlite3
 import threading
 import time
@@ -27,6 +28,10 @@ _POSTGRES = {
     "keepalives_count": 3,
 }
 _EXAMPLES = "Use sqlite:///path/to/file.db or postgresql://user@host/database."
+
+
+class LockedError(UnavailableError):
+    """Another transaction holds what this one needs."""
 
 
 class Database:
@@ -57,15 +62,22 @@ class Database:
             )
 
     def __str__(self) -> str:
+        if self.is_sqlite:  # Or the accents in its path would be shown as escapes.
+            return f"sqlite:///{self._url.database}"
         # A password can also hide in the query string.
         return self._url.set(query={}).render_as_string(hide_password=True)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """A transaction that is durable once the block ends, and undone if it raises."""
+    def writing(self, *, wait: bool = True) -> Iterator[Connection]:
+        """A transaction that is durable once the block ends, and undone if it raises.
+
+        Without `wait`, a lock of PostgreSQL's that is held for long raises LockedError.
+        """
         with self._turn, self._explained(), self._engine.begin() as connection:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            elif not wait:
+                connection.exec_driver_sql("SET LOCAL lock_timeout = '50ms'")
             yield connection
 
     @contextlib.contextmanager
@@ -88,14 +100,17 @@ class Database:
         except sa.exc.TimeoutError as error:
             raise UnavailableError(f"The database {self} is too busy. Try again.") from error
         except sa.exc.DBAPIError as error:
-            if _may_pass(error):
-                raise UnavailableError(f"Cannot use the database {self}: {error.orig}") from error
+            state = getattr(error.orig, "sqlstate", None) or ""
+            if state == "23503":  # Every foreign key names a run.
+                raise UnavailableError("The run was deleted just now. Try again.") from error
+            if _may_pass(error, state):
+                kind = LockedError if state == "55P03" else UnavailableError
+                raise kind(f"Cannot use the database {self}: {error.orig}") from error
             raise TensorblameError(f"The database {self} reports: {error.orig}") from error
 
 
-def _may_pass(error: sa.exc.DBAPIError) -> bool:
+def _may_pass(error: sa.exc.DBAPIError, state: str) -> bool:
     """As a full disk, a deadlock or a restart does."""
-    state = getattr(error.orig, "sqlstate", None) or ""
     if state == "25006":  # Read-only, as in a failover, or where a host guards a filling disk.
         return True
     if state.startswith("54"):  # Over one of PostgreSQL's own limits, as a retry would be.
@@ -148,6 +163,9 @@ def _parse(text: str) -> sa.URL:
         raise InvalidError(f"The database is not named by a URL. {_EXAMPLES}") from None
     match url.get_backend_name():
         case "postgresql" | "postgres":
+            # The rest of such a password would pass for the host, which messages show.
+            if url.password and ("@" in (url.host or "") or re.search("@.*/", url.database or "")):
+                raise InvalidError("In the database's URL, write a password's @ as %40.")
             return url.set(drivername="postgresql+psycopg")
         case "sqlite" if url.database and url.database != ":memory:":
             path = Path(url.database).expanduser().absolute()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 import zstandard
 
-from tensorblame.errors import ConflictError, UnavailableError
+from tensorblame.errors import ConflictError
 from tensorblame.store import locks
 from tensorblame.store.database import Connection
 from tensorblame.store.tables import batches, runs, source_texts
@@ -39,11 +39,8 @@ def append(connection: Connection, entry: Entry, digest: bytes) -> bool:
     """Adds an entry. False if it is already there."""
     row = {**vars(entry), "payload": zstandard.compress(entry.payload), "digest": digest}
     statement = unless_there(connection.dialect.name, batches).returning(batches.c.sequence)
-    try:
-        if connection.scalar(statement, row) is not None:
-            return True
-    except sa.exc.IntegrityError:
-        raise UnavailableError("The run was deleted just now. Send the batch again.") from None
+    if connection.scalar(statement, row) is not None:
+        return True
     key = _key(entry.run_id, entry.writer_id, entry.sequence)
     if connection.scalar(sa.select(batches.c.digest).where(key)) != digest:
         raise ConflictError(

@@ -21,11 +21,14 @@ from tensorblame.v1 import events_pb2 as events
 
 
 def project(
-    connection: Connection, entry: log.Entry, batch: events.Batch, summary: Summary
+    connection: Connection,
+    entry: log.Entry,
+    batch: events.Batch,
+    summary: Summary,
+    before: writers.Before | None,
 ) -> None:
-    """Folds in one entry of the log, which the other arguments hold in decoded form."""
+    """Folds in one entry of the log, given in decoded form too. Its writer must be locked."""
     definitions.project(connection, entry.run_id, batch)
-    before = writers.lock(connection, entry.run_id, entry.writer_id)
     writers.project(connection, entry, batch, summary)
 
     writer = {"run_id": entry.run_id, "writer_id": entry.writer_id}
@@ -42,6 +45,12 @@ def project(
     if orders := [value.order for value in batch.values]:
         span = {"first_order": min(orders), "last_order": max(orders)}
         insert_new(connection, tables.value_spans, [{**place, **span}])
+
+
+def project_again(connection: Connection, entry: log.Entry, batch: events.Batch) -> None:
+    """For an entry that comes from a log, and not from its writer."""
+    before = writers.lock(connection, entry.run_id, entry.writer_id)
+    project(connection, entry, batch, Summary.of(batch), before)
 
 
 def rebuild(database: Database) -> int:
@@ -61,8 +70,7 @@ def replay(connection: Connection, run_id: int) -> int:
     drop(connection, run_id)
     replayed = 0
     for entry in log.entries(connection, run_id):
-        batch = events.Batch.FromString(entry.payload)
-        project(connection, entry, batch, Summary.of(batch))
+        project_again(connection, entry, events.Batch.FromString(entry.payload))
         replayed += 1
     return replayed
 

@@ -6,8 +6,7 @@ import typer
 
 from tensorblame.cli import options
 from tensorblame.cli.output import out, plain
-from tensorblame.client.endpoint import named_server
-from tensorblame.errors import InvalidError
+from tensorblame.client.endpoint import direct_db
 from tensorblame.text import plural
 
 app = typer.Typer(help="Look after the database.", no_args_is_help=True)
@@ -19,7 +18,7 @@ def upgrade(db: options.Db = None, server: options.Server = None) -> None:
     from tensorblame.store import schema
     from tensorblame.store.database import Database
 
-    with contextlib.closing(Database(_direct(db, server))) as database:
+    with contextlib.closing(Database(direct_db(db, server))) as database:
         before = schema.upgrade(database)
     change = "was already at" if before == schema.VERSION else "is now at"
     out.print(plain(f"{database} {change} schema {schema.VERSION}."))
@@ -30,7 +29,7 @@ def rebuild(db: options.Db = None, server: options.Server = None) -> None:
     """Drop the projections and replay them from the log. Safe beside running servers."""
     from tensorblame.store import projections, schema
 
-    with contextlib.closing(schema.open_database(_direct(db, server))) as database:
+    with contextlib.closing(schema.open_database(direct_db(db, server))) as database:
         replayed = projections.rebuild(database)
     out.print(plain(f"Rebuilt {database} from {plural(replayed, 'batch')}."))
 
@@ -47,14 +46,8 @@ def reader(
     """
     from tensorblame.store import schema, views
 
-    with contextlib.closing(schema.open_database(_direct(db, server))) as database:
+    with contextlib.closing(schema.open_database(direct_db(db, server))) as database:
         tables = views.add_reader(database, role, os.environ.get("TENSORBLAME_READER_PASSWORD"))
     out.print(plain(f"The role {role} can read the views of {database}."))
     if tables:
         out.print(plain(f"Citus needs it to read their tables too: {', '.join(tables)}."))
-
-
-def _direct(db: str | None, server: str | None) -> str | None:
-    if named_server(db, server):
-        raise InvalidError("This command works on a database, not through a server. Give --db URL.")
-    return db
