@@ -100,6 +100,8 @@ def test_answers_that_read_traces_say_what_is_missing(database, client):
     )
     for reply in (
         client.traces("mul"),
+        client.tensor("mul"),
+        client.tensor("state"),
         client.tensors(step=30),
         client.profile(step=30),
         client.diff("run", "twin"),

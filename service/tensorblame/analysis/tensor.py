@@ -91,7 +91,11 @@ def get_tensor(connection: Connection, request: api.GetTensorRequest) -> api.Get
 
     number = _number(request, history)
     reply = api.GetTensorResponse(
-        run=run.name, trace=history.summary(number), number=number, traces=len(history)
+        run=run.name,
+        trace=history.summary(number),
+        number=number,
+        traces=len(history),
+        notes=selection.pruned(),
     )
     if (npy := history.value(number)) is None:
         finding = with_remedy("This trace's value was not stored.", run, "values")
