@@ -13,6 +13,7 @@ from functools import partial
 
 from benchmarks import harness, inputs
 from benchmarks.harness import compare, heading
+from tensorblame.cli.commands.annotate import NAMES_SHOWN
 from tensorblame.client.analyzer import Client
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.uploader import Uploader
@@ -46,7 +47,8 @@ def about_one_run(file):
     return {
         "import": Store.add_run,
         "sources": lambda store: store.client.sources(),
-        "annotate": lambda store: store.client.annotate(file),
+        "annotate": lambda store: store.client.annotate(file, max_names=NAMES_SHOWN),
+        "annotate, with every name": lambda store: store.client.annotate(file),
         "why": lambda store: store.client.why(),
     }
 
