@@ -165,6 +165,18 @@ def test_ranges_survive_as_a_pruned_run_grows_on(database):
     assert stored.rows(database) == before
 
 
+def test_a_run_whose_step_never_changes_is_pruned_too(database, client, monkeypatch):
+    monkeypatch.setattr("tensorblame.lifecycle.evidence._MOST_TRACES_AROUND", 2)
+    for at in range(20):
+        traces = [trace(at, step=0, time_us=at, nan=int(at == 9))]
+        append(database, batch(at + 1, traces=traces, **({} if at else program())))
+    before = client.why()
+    prune(database, older_than_us=0)
+    assert stored.traces(database, "run").rows["order"].tolist() == [0, 7, 8, 9, 10, 11, 17, 18, 19]
+    assert client.why() == before
+    assert not prune(database, older_than_us=0).batches
+
+
 def test_a_value_that_came_apart_from_a_kept_trace_is_kept(database):
     npy = to_npy(np.ones(3))
     append(database, batch(1, traces=[trace(0, step=0, time_us=1)]))

@@ -1,6 +1,7 @@
 """The batches that pruning must leave whole, so that `why` and the counts never change."""
 
 import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 
 from tensorblame.analysis.blame.lead_up import LEAD_UP_STEPS
@@ -12,6 +13,9 @@ from tensorblame.store.observations import Span
 
 # A writer, and one of its sequence numbers.
 Key = tuple[int, int]
+
+# Steps alone would keep all of a run whose step never changes, such as one that only infers.
+_MOST_TRACES_AROUND = 2_000_000
 
 
 def unneeded(run: RunView, batches: Sequence[compaction.Whole]) -> list[compaction.Whole]:
@@ -44,13 +48,25 @@ def _notable(
     first_bad = sorted(tensor.first_bad_order for tensor in bad)
     # `tensors` shows each tensor's first trace.
     debuts = sorted(t.first_us for t in reads.tensor_totals(run.connection, run.id, [writer.id]))
+    ends = list(itertools.accumulate(span.traces for span in spans))
+    # Where the events are, counted in traces.
+    places = [
+        end
+        for span, end in zip(spans, ends, strict=True)
+        if _any_between(first_bad, span.first_order, span.last_order)
+    ]
+    if damage is not None:
+        damaged = (s.non_finite and s.last_step >= damage for s in spans)
+        places += itertools.islice(itertools.compress(ends, damaged), 1)
+    places = sorted(places if writer.finished else places + ends[-1:])
     reached = UNKNOWN
-    for span in spans:
+    for span, end in zip(spans, ends, strict=True):
         # Traces with no step must not make a batch seem to reach back to the start.
         first_step = min(reached, span.last_step) if span.first_step == UNKNOWN else span.first_step
         reached = max(reached, span.last_step)
+        is_near = _any_between(places, end - _MOST_TRACES_AROUND, end + _MOST_TRACES_AROUND)
         if (
-            _any_between(steps, first_step - 1, span.last_step + LEAD_UP_STEPS)
+            (is_near and _any_between(steps, first_step - 1, span.last_step + LEAD_UP_STEPS))
             or _any_between(first_bad, span.first_order, span.last_order)
             or _any_between(debuts, span.first_us, span.last_us)
         ):
