@@ -127,6 +127,18 @@ def test_a_refused_training_goes_on_and_is_sent_later(lite, tmp_path, monkeypatc
     assert (run.non_finite_traces, list(run.gaps), list(spool.iterdir())) == (1, [], [])
 
 
+def test_a_script_that_changes_folder_still_finds_its_ca_file(lite, tmp_path, monkeypatch):
+    files = certificates(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TENSORBLAME_CA_FILE", files.ca.name)
+    with running(lite, tls=Tls(files.cert, files.key)) as server:
+        with tensorblame.trace("moved", server=server.address, framework="torch"):
+            monkeypatch.chdir("/")
+            torch.zeros(1).log()
+        with tensorblame.connect(server.address, ca_file=str(files.ca)) as client:
+            assert [run.name for run in client.runs().runs] == ["moved"]
+
+
 @pytest.mark.parametrize("trouble", ["fails", "hangs"])
 def test_health_follows_the_database(trouble, lite, monkeypatch, caplog):
     monkeypatch.setattr(monitor, "_EVERY_SECONDS", 0.01)

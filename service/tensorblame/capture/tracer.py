@@ -200,4 +200,6 @@ def _resolved(settings: Settings) -> Settings:
         db = None if server else os.environ.get("TENSORBLAME_DB") or None
     if db and db.startswith(_SQLITE) and db[len(_SQLITE) :][:1] not in ("/", "~", ":", ""):
         db = f"{_SQLITE}{Path.cwd() / db.removeprefix(_SQLITE)}"
+    if ca_file := os.environ.get("TENSORBLAME_CA_FILE"):  # Child processes read it later.
+        os.environ["TENSORBLAME_CA_FILE"] = str(Path(ca_file).expanduser().absolute())
     return replace(settings, run=settings.run or launcher.run_name(), db=db, server=server)
