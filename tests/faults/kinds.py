@@ -1,6 +1,7 @@
 """The faults. Each strikes a rig whose writers are busy, and then repairs what it broke."""
 
 import contextlib
+import signal
 import time
 
 import psycopg
@@ -98,8 +99,8 @@ KINDS = [
 
 def _kill(rig, numbers):
     for number in numbers:
-        assert rig.servers[number].poll() is None, "A server died by itself."
         rig.servers[number].kill()
+        assert rig.servers[number].wait() == -signal.SIGKILL, "A server died."
     rig.start_servers(numbers)
 
 

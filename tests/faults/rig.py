@@ -57,13 +57,13 @@ class Rig:
 
         def all_have_grown():
             assert all(each.poll() is None for each in self._writers), "A writer gave up."
+            assert [each.poll() for each in self.servers] == [None] * SERVERS, "A server died."
             return all(a.stat().st_size > size for a, size in zip(ledgers, before, strict=True))
 
         wait_until(all_have_grown)
 
     def finish(self):
         """Lets the writers close, and returns the database."""
-        assert all(server.poll() is None for server in self.servers), "A server died by itself."
         for writer in self._writers:
             writer.stdin.close()
         assert [writer.wait(60) for writer in self._writers] == [0] * len(WRITERS)

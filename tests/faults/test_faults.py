@@ -62,7 +62,8 @@ def check_writer(connection, run, rank, ledger):
     return writer
 
 
-def test_nothing_acknowledged_is_lost_or_doubled(pytestconfig, tmp_path):
+def test_nothing_acknowledged_is_lost_or_doubled(pytestconfig, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONFAULTHANDLER", "1")  # A process that crashes says where.
     seed = pytestconfig.getoption("fault_seed")
     chance = random.Random(seed)
     faults = schedule(chance, pytestconfig.getoption("faults") or len(KINDS))
