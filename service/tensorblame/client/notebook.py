@@ -101,7 +101,7 @@ def _spent(line: Any) -> list[str]:
 
 
 def _why(reply: blame_pb2.WhyResponse) -> str:
-    verdict = words.word_of(reply, "verdict").replace("-", " ").upper()
+    verdict = words.phrase_of(reply, "verdict").upper()
     html = f"<p><b>{verdict}</b> {_text(reply.summary)}</p>"
     if reply.HasField("origin"):
         traces = [*(("input", each) for each in reply.inputs), ("output", reply.origin.output)]
@@ -131,9 +131,7 @@ def _diff(reply: blame_pb2.DiffResponse) -> str:
 
 def _site(site: blame_pb2.Site) -> str:
     marked = [line.number == site.line for line in site.context]
-    heading = (
-        f"{site.path}:{site.line}, {words.word_of(site, 'phase')} {site.op_type}, rank {site.rank}"
-    )
+    heading = f"{site.path}:{site.line} · {words.circumstances(site)}"
     return _table(["", heading], ([c.number, c.text] for c in site.context), marked, code=1)
 
 

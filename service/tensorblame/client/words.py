@@ -1,11 +1,13 @@
 """Times, places and a trace's figures, in the words that commands, pages and notebooks share."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from google.protobuf.message import Message
 
 from tensorblame.v1 import events_pb2 as events
+from tensorblame.v1.blame_pb2 import Site
 from tensorblame.v1.tensors_pb2 import TraceSummary
 
 TimeUnit = Literal["us", "ms", "s"]
@@ -26,6 +28,21 @@ def word_of(message: Message, field: str) -> str:
     return enum_words(kind).get(getattr(message, field), "")
 
 
+def phrase_of(message: Message, field: str) -> str:
+    """The same for a reader, as in "not observed"."""
+    return word_of(message, field).replace("-", " ")
+
+
+def figure(message: Message, field: str) -> str:
+    """Empty if it was not measured."""
+    return f"{getattr(message, field):.4g}" if message.HasField(field) else ""
+
+
+def needs_log_scale(values: Sequence[float]) -> bool:
+    """Whether all but the greatest would look flat on a linear one."""
+    return min(values) > 0 and max(values) > 100 * min(values)
+
+
 def duration(nanoseconds: int, unit: TimeUnit | None = None) -> str:
     if unit:
         return f"{nanoseconds / NANOSECONDS[unit]:,.{1 if unit == 'us' else 3}f} {unit}"
@@ -36,6 +53,19 @@ def duration(nanoseconds: int, unit: TimeUnit | None = None) -> str:
 def place(path: str, line: int) -> str:
     name = path.replace("\\", "/").rpartition("/")[2]
     return f"{name}:{line}" if path else ""
+
+
+def circumstances(site: Site) -> str:
+    """When and where an op ran."""
+    gradient = f", in the gradient of {site.forward_op_type}" if site.forward_op_type else ""
+    facts = [
+        f"step {site.step}" if site.step >= 0 else "",
+        f"rank {site.rank}",
+        word_of(site, "phase"),
+        site.op_type + gradient,
+        site.module,
+    ]
+    return " · ".join(filter(None, facts))
 
 
 def layout(trace: TraceSummary) -> str:
@@ -55,7 +85,7 @@ def health(trace: TraceSummary) -> str:
 def extent(trace: TraceSummary) -> str:
     """What is known of where the finite elements lie."""
     if trace.HasField("min"):
-        low, high = f"{trace.min:.4g}", f"{trace.max:.4g}"
+        low, high = figure(trace, "min"), figure(trace, "max")
         return f"= {low}" if trace.min == trace.max else f"{low} to {high}"
     if trace.HasField("zero") and trace.health == events.HEALTH_FINITE:
         return f"{trace.negative:,} negative and {trace.zero:,} zero of {trace.size:,}"

@@ -38,7 +38,7 @@ _FORM_BYTES = 64 << 10
 _COOKIE_SECONDS = 30 * 24 * 3600
 
 
-class Site:
+class Pages:
     """`hosts` are the names that it answers to, besides localhost and addresses."""
 
     def __init__(self, readers: gate.Readers, hosts: Collection[str], is_personal: bool) -> None:

@@ -9,9 +9,9 @@ import pygal
 from markupsafe import Markup
 from pygal.style import Style
 
+from tensorblame.client.words import needs_log_scale
+
 _WIDTH, _HEIGHT = 380, 170
-# Beyond this ratio, all but the greatest values would look flat on a linear scale.
-_WIDE = 100
 
 
 class Point(NamedTuple):
@@ -51,7 +51,7 @@ def chart(
     if not (own := _finite(points)):
         return None
     values = own + _finite(beside)
-    is_logarithmic = min(values) > 0 and max(values) > _WIDE * min(values)
+    is_logarithmic = needs_log_scale(values)
     scaled = math.log10 if is_logarithmic else float
     levels = _levels(scaled(min(values)), scaled(max(values)), is_logarithmic)
     # The round value above the greatest may have overflowed.

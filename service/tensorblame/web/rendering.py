@@ -3,7 +3,6 @@
 import math
 import re
 from datetime import UTC, datetime
-from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
@@ -30,11 +29,6 @@ def _sentence(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
-def _figure(message: Any, field: str) -> str:
-    """Empty if it was not measured."""
-    return f"{getattr(message, field):.4g}" if message.HasField(field) else ""
-
-
 def _heat(part: float, whole: float) -> int:
     return math.ceil(_HEAT_LEVELS * part / whole) if part else 0
 
@@ -53,11 +47,12 @@ _TEMPLATES.filters.update(
     count="{:,}".format,
     duration=words.duration,
     extent=words.extent,
-    figure=_figure,
+    figure=words.figure,
     health=words.health,
     heat=_heat,
     highlighted=highlight.lines,
     layout=words.layout,
+    phrase=words.phrase_of,
     plural=plural,
     sentence=_sentence,
     utc=lambda microseconds: datetime.fromtimestamp(microseconds // 10**6, UTC),

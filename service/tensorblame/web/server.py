@@ -10,7 +10,7 @@ import uvicorn
 
 from tensorblame.errors import TensorblameError
 from tensorblame.web import gate
-from tensorblame.web.app import Site
+from tensorblame.web.app import Pages
 from tensorblame.web.reader import Reader
 
 _DRAIN_SECONDS = 5
@@ -21,10 +21,10 @@ _AROUND_NAME = re.compile(r"^\w+://|[:/].*")
 class WebServer:
     """Serves from its construction until `stop`. `tls` is a certificate's file and its key's."""
 
-    def __init__(self, site: Site, listen: str, tls: tuple[Path, Path] | None = None) -> None:
+    def __init__(self, pages: Pages, listen: str, tls: tuple[Path, Path] | None = None) -> None:
         certificate, key = tls or (None, None)
         config = uvicorn.Config(
-            site.app,
+            pages.app,
             ssl_certfile=certificate,
             ssl_keyfile=key,
             log_config=None,
@@ -36,7 +36,7 @@ class WebServer:
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         config.load()  # Here, so that it fails in the caller's thread.
-        self._site, self._server = site, uvicorn.Server(config)
+        self._pages, self._server = pages, uvicorn.Server(config)
         listener, host = _bind(listen), listen.rpartition(":")[0]
         self.url = f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}/"
         self._thread = threading.Thread(target=self._server.run, args=[[listener]], name="web")
@@ -45,12 +45,12 @@ class WebServer:
     def stop(self) -> None:
         self._server.should_exit = True
         self._thread.join()
-        self._site.close()
+        self._pages.close()
 
 
 def own_pages(reader: Reader, key: str, port: int) -> WebServer:
     """For one user, on loopback. Other users of the machine reach that too, but lack the key."""
-    return WebServer(Site(gate.behind_key(reader, key), (), is_personal=True), f"127.0.0.1:{port}")
+    return WebServer(Pages(gate.behind_key(reader, key), (), is_personal=True), f"127.0.0.1:{port}")
 
 
 def team_pages(
@@ -58,7 +58,7 @@ def team_pages(
 ) -> WebServer:
     """`hosts` are the names that they answer to, besides that in `listen`."""
     names = [_AROUND_NAME.sub("", each).lower() for each in (*hosts, listen)]
-    return WebServer(Site(gate.passing_tokens(analyzer), names, is_personal=False), listen, tls)
+    return WebServer(Pages(gate.passing_tokens(analyzer), names, is_personal=False), listen, tls)
 
 
 def _bind(listen: str) -> socket.socket:

@@ -11,8 +11,7 @@ from typing import Annotated
 
 import typer
 
-from tensorblame.cli import options
-from tensorblame.cli.blame_report import draw_why
+from tensorblame.cli import options, why_report
 from tensorblame.cli.commands import annotate, sources
 from tensorblame.cli.output import out, plain, show
 from tensorblame.client.analyzer import connect
@@ -49,7 +48,7 @@ def demo(
             client.annotate("train.py", run=run, max_names=annotate.NAMES_SHOWN), fold=True
         )
         _announce("why")
-        show(client.why(run=run), False, draw_why)
+        show(client.why(run=run), False, why_report.draw)
 
 
 def _train(framework: Framework, run: str, db: str | None, server: str | None) -> None:

@@ -1,11 +1,13 @@
 from typing import Annotated
 
 import typer
+from rich.text import Text
 
 from tensorblame.cli import options
-from tensorblame.cli.blame_report import draw_diff
-from tensorblame.cli.output import show
+from tensorblame.cli.output import lines, plain, show
+from tensorblame.cli.sections import excerpt, section, trace_line
 from tensorblame.client.analyzer import connect
+from tensorblame.v1 import blame_pb2 as api
 
 
 def diff(
@@ -30,4 +32,25 @@ def diff(
     """Show how the source of two runs or ranks differs, and the first op whose figures do."""
     with connect(server, db=db) as client:
         reply = client.diff(left or run, right, ranks=ranks, rtol=rtol, atol=atol)
-    show(reply, json, draw_diff)
+    show(reply, json, draw)
+
+
+def draw(reply: api.DiffResponse) -> None:
+    lines([plain(reply.summary, "bold")])
+    if reply.HasField("parting"):
+        excerpt(reply.parting.left)
+        for label, side, site in (
+            ("left", reply.left, reply.parting.left),
+            ("right", reply.right, reply.parting.right),
+        ):
+            who = plain(f"  {side.run}, rank {site.rank}", "dim")
+            section(label, [Text.assemble(trace_line(site.output), who)])
+        section("differ", [Text(", ".join(reply.parting.figures))])
+    for change in reply.source_changes:
+        if change.left_path and change.right_path:
+            styles = {"-": "yellow", "+": "cyan", "@": "dim"}
+            body = [plain(line, styles.get(line[:1], "")) for line in change.lines]
+            section("changed", [plain(change.right_path, "bold"), *body])
+        else:
+            holder = "left" if change.left_path else "right"
+            section("only", [plain(f"{holder}: {change.left_path or change.right_path}")])

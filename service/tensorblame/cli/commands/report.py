@@ -1,4 +1,3 @@
-import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -20,19 +19,16 @@ def report(
     server: options.Server = None,
 ) -> None:
     """Write `why`, the run's curves and its alerts as one HTML file, for a bug report."""
-    from tensorblame.web.pages.report import page
+    from tensorblame.web.pages.report import document
     from tensorblame.web.reader import Reader
-    from tensorblame.web.rendering import render
-    from tensorblame.web.verdicts import Verdicts
-    from tensorblame.web.visit import Visit
 
-    with Reader(Endpoint(db, server)) as reader, contextlib.closing(Verdicts()) as verdicts:
-        document = render("report.html", page(Visit(reader, verdicts, {"run": run}))).encode()
+    with Reader(Endpoint(db, server)) as reader:
+        html = document(reader, run).encode()
     if str(output) == "-":
-        sys.stdout.buffer.write(document)
+        sys.stdout.buffer.write(html)
         return
     try:
-        output.write_bytes(document)
+        output.write_bytes(html)
     except OSError as error:
         raise TensorblameError(f"Cannot write {output}: {error.strerror}.") from None
     out.print(plain(f"Wrote {output}"))

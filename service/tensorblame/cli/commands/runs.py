@@ -3,7 +3,8 @@ from datetime import datetime
 from rich.text import Text
 
 from tensorblame.cli import options
-from tensorblame.cli.output import BAD, NAME, count, notes, plain, show, table
+from tensorblame.cli.figures import non_finite_traces
+from tensorblame.cli.output import NAME, count, notes, plain, show, table
 from tensorblame.client.analyzer import connect
 from tensorblame.v1 import analyzer_pb2 as api
 
@@ -25,9 +26,7 @@ def draw(reply: api.ListRunsResponse) -> None:
                 count(run.writers),
                 count(run.steps),
                 count(run.traces),
-                count(run.non_finite_traces, BAD)
-                if run.measured_traces
-                else Text("not seen", "dim"),
+                non_finite_traces(run.non_finite_traces, run.measured_traces),
                 plain(" ".join(f"{key}={value}" for key, value in sorted(run.tags.items()))),
             ]
             for run in reply.runs

@@ -7,6 +7,7 @@ from rich.text import Text
 from tensorblame.cli import options
 from tensorblame.cli.output import BAD, as_json, err, lines, plain
 from tensorblame.client.analyzer import connect
+from tensorblame.client.words import phrase_of
 from tensorblame.v1 import blame_pb2 as api
 
 
@@ -37,6 +38,6 @@ def _line(alert: api.Alert) -> Text:
     return Text.assemble(
         (f"{datetime.fromtimestamp(alert.raised_us / 1e6):%Y-%m-%d %H:%M:%S}  ", "dim"),
         f"{step}rank {alert.rank}  ",
-        (api.AlertKind.Name(alert.kind).removeprefix("ALERT_KIND_").replace("_", " ").lower(), BAD),
+        (phrase_of(alert, "kind"), BAD),
         plain(f"  {alert.detail}"),
     )

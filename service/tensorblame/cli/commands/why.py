@@ -2,8 +2,7 @@ from typing import Annotated
 
 import typer
 
-from tensorblame.cli import options
-from tensorblame.cli.blame_report import draw_why
+from tensorblame.cli import options, why_report
 from tensorblame.cli.output import show
 from tensorblame.client.analyzer import connect
 from tensorblame.v1 import blame_pb2 as api
@@ -28,7 +27,7 @@ def why(
     """Name the line that made the NaN or Inf that reached a loss, a gradient or a weight."""
     with connect(server, db=db) as client:
         reply = client.why(run=run)
-    show(reply, json, draw_why)
+    show(reply, json, why_report.draw)
     if check and reply.HasField("damage"):
         raise typer.Exit(_DAMAGED)
     if check and reply.verdict == api.VERDICT_NOT_OBSERVED:

@@ -1,0 +1,63 @@
+"""The parts that the reports of `why` and `diff` share."""
+
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from tensorblame.cli.figures import health, layout, place
+from tensorblame.cli.highlight import highlighted
+from tensorblame.cli.output import BAD, NAME, lines, plain
+from tensorblame.client.words import circumstances, extent, figure
+from tensorblame.text import plural
+from tensorblame.v1 import blame_pb2 as api
+from tensorblame.v1 import events_pb2 as events
+from tensorblame.v1.tensors_pb2 import TraceSummary
+
+_LABEL_WIDTH = 10
+
+
+def excerpt(site: api.Site) -> None:
+    source = {line.number: line.text for line in site.context}
+    code = highlighted(source, source)
+    lines([Text(), plain(circumstances(site)), plain(f"{site.path}:{site.line}", NAME)])
+    lines(
+        Text.assemble(
+            (
+                f"{'>' if number == site.line else ' '}{number:6}  ",
+                BAD if number == site.line else "dim",
+            ),
+            text,
+        )
+        for number, text in code.items()
+    )
+    lines([Text()])
+    if len(site.stack) > 1:
+        section("stack", map(_frame, site.stack))
+
+
+def _frame(folded: api.FoldedFrame) -> Text:
+    frame = folded.frame
+    text = Text.assemble(place(frame.path, frame.line), plain(f" in {frame.function}"))
+    if folded.folded:
+        text.append(f", and {plural(folded.folded, 'more library frame')}")
+    text.stylize("dim" if frame.is_library else "")
+    return text
+
+
+def trace_line(trace: TraceSummary) -> Text:
+    if not trace.name:
+        return Text("not traced", "dim")
+    parts = [plain(trace.name, NAME), layout(trace)]
+    if trace.health != events.HEALTH_FINITE:
+        parts.append(health(trace))
+    parts.append(Text(extent(trace)))
+    if trace.HasField("norm") and trace.role != events.ROLE_LOSS:
+        parts.append(Text(f"norm {figure(trace, 'norm')}"))
+    return Text("  ").join(part for part in parts if part)
+
+
+def section(label: str, texts: Iterable[Text]) -> None:
+    lines(
+        Text.assemble((("" if index else label).ljust(_LABEL_WIDTH), "bold"), text)
+        for index, text in enumerate(texts)
+    )

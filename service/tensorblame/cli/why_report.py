@@ -1,0 +1,104 @@
+"""Draws the answer of `why`."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from rich.text import Text
+
+from tensorblame.cli.figures import place
+from tensorblame.cli.output import NAME, lines, plain
+from tensorblame.cli.sections import excerpt, section, trace_line
+from tensorblame.client.words import needs_log_scale, phrase_of, word_of
+from tensorblame.text import plural
+from tensorblame.v1 import blame_pb2 as api
+
+_VERDICT_STYLES = {
+    api.VERDICT_HEALTHY: "bold reverse green",
+    api.VERDICT_HARMLESS: "bold reverse cyan",
+    api.VERDICT_FOUND: "bold reverse magenta",
+    api.VERDICT_NOT_OBSERVED: "bold reverse yellow",
+}
+_LEVELS = "▁▂▃▄▅▆▇█"
+_HOPS_SHOWN, _HARMLESS_SHOWN, _INPUTS_SHOWN, _CODE_WIDTH = 8, 4, 6, 60
+
+
+def draw(reply: api.WhyResponse) -> None:
+    word = phrase_of(reply, "verdict").upper()
+    lines([Text.assemble((f" {word} ", _VERDICT_STYLES[reply.verdict]), " ", plain(reply.summary))])
+    if reply.HasField("origin"):
+        excerpt(reply.origin)
+        inputs = [trace_line(each) for each in reply.inputs]
+        section("inputs", _capped(inputs, _INPUTS_SHOWN, "input"))
+        section("output", [trace_line(reply.origin.output)])
+    if reply.HasField("cause"):
+        section("cause", [plain(reply.cause.explanation, "bold")])
+        section("remedy", [plain(reply.cause.remedy)])
+    if reply.HasField("mask"):
+        section("mask", [_line_of(reply.mask)])
+    if len(reply.path) > 1:
+        section("path", _path(reply.path))
+    section("lead-up", _columns(map(_sparkline, reply.lead_up)))
+    if reply.HasField("growth"):
+        began = Text(f"began in step {reply.growth.step}, at ")
+        section("growth", [Text.assemble(began, _line_of(reply.growth))])
+    harmless = [
+        Text.assemble(
+            _code(each.site.path, each.site.line, each.text), plain(f"  {each.reason}", "dim")
+        )
+        for each in reply.harmless
+    ]
+    section("harmless", _capped(harmless, _HARMLESS_SHOWN, "place"))
+
+
+def _path(hops: Sequence[api.Hop]) -> list[Text]:
+    moves = len({hop.step for hop in hops}) > 1, len({hop.rank for hop in hops}) > 1
+
+    def row(hop: api.Hop) -> list[Text]:
+        when = [f"step {hop.step}" * moves[0], f"rank {hop.rank}" * moves[1], word_of(hop, "phase")]
+        ops = plain(", ".join(hop.op_types), "dim")
+        return [Text(" ".join(filter(None, when))), _code(hop.path, hop.line, hop.text), ops]
+
+    if len(hops) <= _HOPS_SHOWN:
+        return _columns(map(row, hops))
+    half = _HOPS_SHOWN // 2
+    rows = _columns(map(row, [*hops[:half], *hops[1 - half :]]))
+    between = len(hops) + sum(hop.skipped for hop in hops) - len(rows)
+    return [*rows[:half], Text(f"... {plural(between, 'more line')}", "dim"), *rows[half:]]
+
+
+def _sparkline(series: api.Series) -> list[Text]:
+    values = list(series.values)
+    heights = [math.log(value) for value in values] if needs_log_scale(values) else values
+    low, extent = min(heights), max(heights) - min(heights)
+    levels = (
+        round((height - low) / extent * (len(_LEVELS) - 1)) if extent else 0 for height in heights
+    )
+    span = f"{values[0]:.3g} to {values[-1]:.3g}, steps {series.steps[0]} to {series.steps[-1]}"
+    return [plain(series.name), Text("".join(_LEVELS[level] for level in levels), NAME), Text(span)]
+
+
+def _line_of(site: api.Site) -> Text:
+    return _code(
+        site.path, site.line, next((c.text for c in site.context if c.number == site.line), "")
+    )
+
+
+def _code(path: str, line: int, text: str) -> Text:
+    code, where = plain(text.strip()), place(path, line)
+    code.truncate(_CODE_WIDTH, overflow="ellipsis")
+    where.stylize(NAME)
+    return Text.assemble(where, "  ", code)
+
+
+def _capped(texts: list[Text], most: int, noun: str) -> list[Text]:
+    more = Text(f"and {plural(len(texts) - most, f'more {noun}')}; --json lists them", "dim")
+    return texts if len(texts) <= most else [*texts[:most], more]
+
+
+def _columns(rows: Iterable[list[Text]]) -> list[Text]:
+    rows = list(rows)
+    for column in zip(*rows, strict=True):
+        width = max(cell.cell_len for cell in column)
+        for cell in column:
+            cell.pad_right(width - cell.cell_len)
+    return [Text("  ").join(row) for row in rows]
