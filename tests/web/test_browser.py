@@ -229,3 +229,13 @@ def test_the_report_is_one_file_that_needs_nothing_else(blank, db, tmp_path):
     expect(blank.locator("#timeline .pygal-chart")).to_have_count(3)
     expect(blank.locator("a, script, img, form")).to_have_count(0)
     assert asked == [file.as_uri()]
+
+
+def test_on_a_phone_the_verdict_and_the_op_need_no_scrolling_sideways(page):
+    page.set_viewport_size({"width": 390, "height": 4000})
+    row = page.get_by_role("row").filter(has_text=TORCH_RUN)
+    expect(row.get_by_text("made the Inf")).to_be_in_viewport(ratio=0.99)
+    row.get_by_role("link").click()
+    expect(page.locator(".findings td .bad")).to_be_in_viewport(ratio=0.99)
+    page.locator(".findings .name a").last.click()
+    expect(page.locator(".box.self")).to_be_in_viewport(ratio=0.99)

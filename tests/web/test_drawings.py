@@ -2,6 +2,7 @@ import itertools
 import re
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,6 +26,15 @@ def test_a_chart_holds_every_finite_figure_however_extreme(values, start):
         zip(finite, heights, strict=True), 2
     ):
         assert above <= below or one <= other
+
+
+def test_a_range_of_steps_is_drawn_level_across_all_of_them():
+    svg = chart("", [Point(0, 15, 1.0), Point(16, 30, 2.0, is_bad=True)]).svg
+    xs, ys = ([float(at) for at in re.findall(rf'{axis}="([^"]+)"', svg)] for axis in ("cx", "cy"))
+    assert [round(30 * (x - xs[0]) / (xs[-1] - xs[0])) for x in xs] == [0, 15, 16, 30]
+    assert ys[0] == ys[1] > ys[2] == ys[3]
+    rules = re.findall(r'<path d="M([0-9.]+) ', svg.partition("serie-2")[2])
+    assert list(map(float, rules)) == pytest.approx(xs[2:], abs=0.01)
 
 
 def test_a_drawing_keeps_the_path_among_many_neighbours_and_no_boxes_overlap():

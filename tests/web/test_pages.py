@@ -52,6 +52,29 @@ def send_file(server, text, lines, run="run", path="/app/model.py", **options):
     )
 
 
+@pytest.mark.parametrize(
+    ("counts", "words"),
+    [
+        ({"negative": 0, "zero": 4}, "finite all zero"),
+        ({"negative": 0, "zero": 0}, "finite all positive"),
+        ({"negative": 4, "zero": 0}, "finite all negative"),
+        ({"negative": 1, "zero": 2}, "finite 1 negative and 2 zero of 4"),
+    ],
+)
+def test_counts_of_signs_stand_in_for_a_range(server, read, counts, words):
+    finite = trace(1, 0, step=0, size=4, nan=0, negative_inf=0, positive_inf=0, **counts)
+    send_file(server, "x = 1\n", [1], traces=[finite])
+    assert words in read("node", name="op1")
+
+
+def test_a_tensor_with_one_trace_counts_its_bad_elements_and_not_its_traces(server, read):
+    send_file(
+        server, "x = 1\n", [1], traces=[trace(1, at, step=at, size=4, nan=3) for at in (0, 1)]
+    )
+    assert "2 non-finite" in read("tensors")
+    assert "3 NaN of 4" in read("tensors", step=1)
+
+
 def test_with_no_runs_it_shows_how_to_record_one(read):
     assert "tensorblame run train.py" in read("")
     assert "No run is stored yet" in read("run", 404)

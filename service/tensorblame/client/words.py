@@ -87,6 +87,11 @@ def extent(trace: TraceSummary) -> str:
     if trace.HasField("min"):
         low, high = figure(trace, "min"), figure(trace, "max")
         return f"= {low}" if trace.min == trace.max else f"{low} to {high}"
-    if trace.HasField("zero") and trace.health == events.HEALTH_FINITE:
+    has_signs = trace.HasField("size") and trace.HasField("negative") and trace.HasField("zero")
+    if has_signs and trace.health == events.HEALTH_FINITE:
+        positive = trace.size - trace.negative - trace.zero
+        signs = {"negative": trace.negative, "zero": trace.zero, "positive": positive}
+        if len(found := [sign for sign, number in signs.items() if number]) == 1:
+            return f"all {found[0]}"
         return f"{trace.negative:,} negative and {trace.zero:,} zero of {trace.size:,}"
     return ""

@@ -12,6 +12,8 @@ from pygal.style import Style
 from tensorblame.client.words import needs_log_scale
 
 _WIDTH, _HEIGHT = 380, 170
+# Among more points than these, the steps of each are too narrow to see.
+_MOST_STAIRS = 64
 
 
 class Point(NamedTuple):
@@ -44,7 +46,7 @@ def chart(
     beside: Sequence[Point] = (),
     noun: str = "step",
 ) -> Chart | None:
-    """None if there is nothing to draw. A dashed rule marks the first bad point.
+    """None if there is nothing to draw. Dashed rules mark the steps of the first bad point.
 
     `beside` is a second curve to compare it with. `noun` is what is counted, if not steps.
     """
@@ -56,20 +58,20 @@ def chart(
     levels = _levels(scaled(min(values)), scaled(max(values)), is_logarithmic)
     # The round value above the greatest may have overflowed.
     low, high = min(levels), max(*levels, scaled(max(values)))
-    steps = [point.first_step for point in (*points, *beside)]
+    steps = [step for point in (*points, *beside) for step in (point.first_step, point.last_step)]
     first, last = min(steps), max(*steps, min(steps) + 1)
 
     def height(value: float) -> float:
         """From 0 to 1, since pygal's own scales fail on values near overflow."""
         return (value / 2 - low / 2) / (high / 2 - low / 2)
 
-    def dot(point: Point) -> dict[str, object]:
+    def dot(point: Point, step: int) -> dict[str, object]:
         if point.value is None or not math.isfinite(point.value):
-            return {"value": (point.first_step, None)}
+            return {"value": (step, None)}
         address = link and link(point.first_step, point.last_step)
         span = describe_span(point.first_step, point.last_step, noun)
         return {
-            "value": (point.first_step, height(scaled(point.value))),
+            "value": (step, height(scaled(point.value))),
             "tooltip": f"{span}: {point.value:.4g}",
             "xlink": address and {"href": address, "tabindex": -1},
         }
@@ -80,9 +82,11 @@ def chart(
         y_labels=[{"value": height(level), "label": label} for level, label in levels.items()],
     )
     for curve in (points, beside):
-        plot.add("", list(map(dot, curve)), dots_size=2.5 if len(own) <= 50 else 1.2)
+        dots = [dot(point, step) for point in curve for step in _ends(point, len(curve))]
+        plot.add("", dots, dots_size=2.5 if len(dots) <= 50 else 1.2)
     if bad := next((point for point in points if point.is_bad), None):
-        plot.add("", [(bad.first_step, 0), (bad.first_step, 1)], show_dots=False)
+        rules = [(step, y) for step in _ends(bad, len(points)) for y in (0, 1, None)]
+        plot.add("", rules, show_dots=False)
     is_exact = all(point.first_step == point.last_step for point in points)
     return Chart(
         title, Markup(plot.render()), own[-1] if is_exact else None, bool(bad), is_logarithmic
@@ -91,6 +95,13 @@ def chart(
 
 def describe_span(first: int, last: int, noun: str) -> str:
     return f"{noun} {first:,}" if first == last else f"{noun}s {first:,} to {last:,}"
+
+
+def _ends(point: Point, among: int) -> list[int]:
+    """A point is level across its steps, since nothing tells in which of them its value came."""
+    return sorted(
+        {point.first_step, point.last_step if among <= _MOST_STAIRS else point.first_step}
+    )
 
 
 def _finite(points: Sequence[Point]) -> list[float]:

@@ -11,7 +11,7 @@ from tensorblame.web.charts import describe_span
 # Mildest first. Each has a class in the style sheet, and its words.
 _LEGEND = {
     api.CONDITION_FINITE: ("finite", "finite"),
-    api.CONDITION_NON_FINITE: ("non-finite", "non-finite in an op"),
+    api.CONDITION_NON_FINITE: ("non-finite", "non-finite, but no damage"),
     api.CONDITION_SKIPPED: ("skipped", "update skipped"),
     api.CONDITION_DAMAGED: ("damaged", "damage to a loss, gradient or weight"),
     api.CONDITION_PARTLY_SEEN: ("partly-seen", "finite where seen"),

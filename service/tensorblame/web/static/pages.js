@@ -160,6 +160,12 @@ addEventListener("hashchange", signIn);
 signIn();
 showTimes();
 keepFresh();
+if (one(".box.self")) {
+  // Where the drawing is wider than the page, its own op comes into view.
+  const [box, frame] = [one(".box.self"), one("#graph .scrolls")];
+  const middle = (part) => part.getBoundingClientRect().x + part.getBoundingClientRect().width / 2;
+  frame.scrollLeft += middle(box) - middle(frame);
+}
 if (!location.hash && !new URLSearchParams(location.search).has("from")) {
   const line = one(".file .chosen") ?? one(".file .blamed") ?? one(".file [data-item]");
   if (line?.getBoundingClientRect().bottom > innerHeight * 0.8) line.scrollIntoView({ block: "center" });
