@@ -1,6 +1,6 @@
 """Two processes that land in one run. The script has no tensorblame line:
 
-torchrun --nproc-per-node=2 --no-python tensorblame run ddp.py
+torchrun --nproc-per-node=2 --no-python -- tensorblame run ddp.py
 """
 
 import torch
