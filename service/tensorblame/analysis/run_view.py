@@ -38,6 +38,16 @@ class RunView:
         return reads.writers(self.connection, self.id)
 
     @cached_property
+    def ranks(self) -> dict[int, int]:
+        """By writer id."""
+        return {writer.id: writer.rank for writer in self.writers}
+
+    @cached_property
+    def start_us(self) -> int:
+        """The time of the first trace."""
+        return reads.first_trace_us(self.connection, self.id)
+
+    @cached_property
     def files(self) -> dict[int, reads.File]:
         return {file.id: file for file in reads.files(self.connection, self.id)}
 

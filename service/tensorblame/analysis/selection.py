@@ -1,6 +1,5 @@
-"""The traces that a query selects, read a batch at a time, and the message that shows one."""
+"""The traces that a query selects, read a batch at a time."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -8,11 +7,10 @@ import numpy as np
 
 from tensorblame import limits
 from tensorblame.analysis.gaps import describe_pruning
-from tensorblame.analysis.naming import tensor_name
 from tensorblame.analysis.remedies import with_remedy
 from tensorblame.analysis.run_view import RunView
 from tensorblame.columns.codec import UNKNOWN, Mask, Rows
-from tensorblame.columns.traces import COUNTS, MAGNITUDES, Traces
+from tensorblame.columns.traces import Traces
 from tensorblame.errors import InvalidError, NotFoundError
 from tensorblame.store import observations
 from tensorblame.store.observations import Span
@@ -71,22 +69,6 @@ class Selection:
             return np.ones(len(rows), np.bool_)
         return np.asarray((rows["step"] >= self.steps.start) & (rows["step"] < self.steps.stop))
 
-    def summarize(self, writer_id: int, traces: Traces, index: int) -> api.TraceSummary:
-        row = dict(zip(traces.rows.dtype.names or (), traces.rows[index].item(), strict=True))
-        layout = traces.layouts[row["layout"]]
-        return api.TraceSummary(
-            name=tensor_name(self.run, row["node"], row["slot"]),
-            node_id=row["node"],
-            rank=self.writers[writer_id].rank,
-            elapsed_us=row["time_us"] - self._start_us,
-            dtype=layout.dtype,
-            shape=None if layout.shape is None else events.Shape(dims=layout.shape),
-            device=layout.device,
-            **{name: row[name] for name in ("order", "health", "role")},
-            **{name: row[name] for name in ("step", *COUNTS) if row[name] != UNKNOWN},
-            **{name: row[name] for name in MAGNITUDES if not math.isnan(row[name])},
-        )
-
     def caveats(self) -> list[str]:
         """What keeps the selected traces from being all that there were."""
         writers = self.writers.values()
@@ -110,10 +92,6 @@ class Selection:
     def describe_steps(self) -> str:
         last = max(writer.last_step for writer in self.writers.values())
         return "No trace has a step." if last == UNKNOWN else f"The last traced step is {last}."
-
-    @cached_property
-    def _start_us(self) -> int:
-        return min(span.first_us for span in observations.spans(self.run.connection, self.run.id))
 
 
 def _steps(scope: api.Scope) -> range | None:

@@ -6,7 +6,7 @@ import re
 from tensorblame.analysis.frames import Frames
 from tensorblame.analysis.history import Trace
 from tensorblame.analysis.run_view import RunView
-from tensorblame.analysis.selection import Selection
+from tensorblame.analysis.trace_summary import summarize_trace
 from tensorblame.store import reads
 from tensorblame.v1 import blame_pb2 as api
 from tensorblame.v1 import tensors_pb2
@@ -22,10 +22,9 @@ _DEBUGGER = re.compile(r"/tensorflow/(python/(debug/|framework/op_callbacks)|ins
 class Sites:
     def __init__(self, run: RunView) -> None:
         self._run, self._frames = run, Frames(run)
-        self._selection = Selection(run, tensors_pb2.Scope())
 
     def summary(self, trace: Trace) -> tensors_pb2.TraceSummary:
-        return self._selection.summarize(trace.history.writer.id, trace.page.traces, trace.place)
+        return summarize_trace(self._run, trace.history.writer.id, trace.page.traces, trace.place)
 
     def line(self, node: reads.Node) -> StackFrame:
         frame = self._run.own_frame(node.stack_id)

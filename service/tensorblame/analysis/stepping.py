@@ -11,6 +11,7 @@ from tensorblame.analysis.nodes import summarize
 from tensorblame.analysis.remedies import with_remedy
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.selection import Selection
+from tensorblame.analysis.trace_summary import summarize_trace
 from tensorblame.columns.codec import UNKNOWN, Ints, Mask
 from tensorblame.columns.traces import Traces
 from tensorblame.errors import InvalidError, NotFoundError
@@ -86,7 +87,7 @@ class _Step:
 
     def __init__(self, selection: Selection, number: int, writer_id: int) -> None:
         self.number, self.writer_id = number, writer_id
-        self._selection, self._run = selection, selection.run
+        self._run = selection.run
         self._frames = Frames(self._run)
         self._batches: dict[int, Traces] = {}
         tables = self._read(steps=range(number, number + 1))
@@ -127,7 +128,7 @@ class _Step:
         """It can be of an earlier step, as a weight is."""
         for traces in self._read(orders=range(order, order + 1)):
             for index in np.flatnonzero(traces.rows["order"] == order).tolist():
-                trace = self._selection.summarize(self.writer_id, traces, index)
+                trace = summarize_trace(self._run, self.writer_id, traces, index)
                 return api.StopInput(name=trace.name, trace=trace)
         return api.StopInput()
 
@@ -149,7 +150,7 @@ class _Step:
         return np.flatnonzero((self._rows["node"] == node_id) & (self._rows["slot"] == slot))
 
     def _summary(self, row: int) -> tensors_pb2.TraceSummary:
-        return self._selection.summarize(self.writer_id, self._traces, self._by_time[row])
+        return summarize_trace(self._run, self.writer_id, self._traces, self._by_time[row])
 
     def _read(self, steps: range | None = None, orders: range | None = None) -> list[Traces]:
         connection, run_id = self._run.connection, self._run.id

@@ -15,6 +15,7 @@ from tensorblame.analysis.remedies import with_remedy
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.selection import Selection
 from tensorblame.analysis.slices import sliced, split_slice
+from tensorblame.analysis.trace_summary import summarize_trace
 from tensorblame.columns.codec import Ints
 from tensorblame.columns.traces import Traces
 from tensorblame.columns.values import from_npy, to_npy
@@ -43,7 +44,7 @@ class _History:
 
     def summary(self, number: int) -> api.TraceSummary:
         *_, writer_id, _, index = self.keys[number].tolist()
-        return self.selection.summarize(writer_id, self.traces, index)
+        return summarize_trace(self.selection.run, writer_id, self.traces, index)
 
     def value(self, number: int) -> bytes | None:
         run = self.selection.run

@@ -15,6 +15,7 @@ from tensorblame.analysis.patterns import matcher
 from tensorblame.analysis.remedies import with_remedy
 from tensorblame.analysis.run_view import RunView
 from tensorblame.analysis.selection import Selection
+from tensorblame.analysis.trace_summary import summarize_trace
 from tensorblame.columns.codec import Ints
 from tensorblame.columns.traces import Traces, group_rows
 from tensorblame.errors import InvalidError
@@ -116,7 +117,7 @@ def _tally(selection: Selection, batches: Iterator[tuple[int, Traces]]) -> dict[
             if tally and tally.first_us <= time_us:
                 tally.counts = count
             else:
-                first = selection.summarize(writer_id, traces, index)
+                first = summarize_trace(selection.run, writer_id, traces, index)
                 tallies[node_id, slot] = _Tally(count, time_us, first)
     return tallies
 

@@ -212,6 +212,14 @@ def tensor_totals(
     return records(connection, TensorTotal, query)
 
 
+def first_trace_us(connection: Connection, run_id: int) -> int:
+    """Zero if the run holds no trace."""
+    span = tables.spans.c
+    return (
+        connection.scalar(sa.select(sa.func.min(span.first_us)).where(span.run_id == run_id)) or 0
+    )
+
+
 def gaps(connection: Connection, run_id: int) -> list[Gap]:
     gap = tables.gaps.c
     query = sa.select(*gap["writer_id", "kind", "detail", "count", "first_step", "last_step"])
