@@ -12,6 +12,8 @@ import pytest
 import tensorblame
 from tensorblame.client import spool
 from tensorblame.lifecycle import run_file
+from tensorblame.store import schema
+from tests.support import stored
 from tests.support.processes import command
 
 HERE = Path(__file__).parent
@@ -27,6 +29,10 @@ def check_sample(url):
         assert (why.origin.line, why.inputs[0].max) == (2, 2.5)
         assert client.value("x").tolist() == [0, 2.5]
         assert client.profile().op_ns == 700
+
+
+def test_the_current_schema_has_a_sample():
+    assert (HERE / f"schema-{schema.VERSION}.sqlite.gz").exists()
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in HERE.glob("schema-*")))
@@ -50,3 +56,13 @@ def test_a_spool(version, tmp_path, sqlite_url):
 def test_an_export(version, db_url):
     command("import", HERE / f"export-{version}.tbrun", "--db", db_url)
     check_sample(db_url)
+
+
+def test_the_summaries_of_a_pruned_run(database, db_url, client):
+    """Another run: three steps with losses of 0, 1 and 2, of which the last two were pruned."""
+    command("import", HERE / "pruned-1.tbrun", "--db", db_url)
+    assert (client.annotate("train.py").lines[1].traces, client.profile().op_ns) == (3, 300)
+    rows = stored.rows(database)
+    assert [row.loss_sum for row in rows["step_health"]] == [0, 1, 2]
+    assert [(row.min, row.max) for row in rows["tensor_ranges"]] == [(0, 2)]
+    assert [row.traces for row in rows["prunings"]] == [2]
