@@ -40,11 +40,11 @@ bench: $(VENV)/installed
 	python -m benchmarks.large_jobs
 	python -m benchmarks.inspect_run
 	python -m benchmarks.ingest
-	python benchmarks/torch_step.py
-	python benchmarks/torch_memory.py
-	python benchmarks/why_speed.py
-	python benchmarks/pages_speed.py
-	python benchmarks/flood.py
+	python -m benchmarks.torch_step
+	python -m benchmarks.torch_memory
+	python -m benchmarks.why_speed
+	python -m benchmarks.pages_speed
+	python -m benchmarks.flood
 	python -m benchmarks.blame_accuracy
 
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/targets/*.py)))

@@ -1,6 +1,6 @@
 """A server's memory, and an analyst's wait, while many writers send a full batch at once.
 
-python benchmarks/flood.py [WRITERS]
+python -m benchmarks.flood [WRITERS]
 """
 
 import contextlib

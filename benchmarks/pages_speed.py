@@ -1,6 +1,6 @@
 """Times each page on large runs, which it first writes through the writer service.
 
-Usage: python pages_speed.py [--db URL]
+Usage: python -m benchmarks.pages_speed [--db URL]
 
 With --db, the runs are kept there and a later call reuses them.
 """

@@ -1,6 +1,6 @@
 """Times a GPT-2 training step: untraced, under detect_anomaly, at op level, and under the guard.
 
-Usage: python torch_step.py [cpu|cuda] [SECONDS FOR EACH SIZE]
+Usage: python -m benchmarks.torch_step [cpu|cuda] [SECONDS FOR EACH SIZE]
 
 The modes share one process, and take short turns in shuffled order, so that noise slows all alike.
 A trace's courier and embedded server run only in its own turns, and its batches leave by its own

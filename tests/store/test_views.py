@@ -36,7 +36,9 @@ def test_a_pytorch_run(database, server, client):
     assert steps[20].loss is None
 
     origin = client.why(run="run").origin
-    (line,) = (row for row in rows(database, "v_lines", "run") if "torch.log(" in row.text)
+    # Under xdist the outermost frame is in <string>, which has no text.
+    lines = [row for row in rows(database, "v_lines", "run") if row.path != "<string>"]
+    (line,) = (row for row in lines if "torch.log(" in row.text)
     assert (line.path, line.line, line.first_non_finite_step) == (origin.path, origin.line, 20)
     (log,) = (row for row in rows(database, "v_tensors", "run") if row.op_type == "log")
     assert (log.line, log.phase, log.first_non_finite_step) == (origin.line, "forward", 20)

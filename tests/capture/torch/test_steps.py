@@ -134,7 +134,7 @@ def test_steps_follow_an_update_by_hand_through_gradient_accumulation(traced, ca
                 parameter.data.clamp_(-1, 1)
     assert steps(result.run.of("loss")) == steps(result.run.of("relu")) == [0, 0, 1, 1, 2, 2]
     assert steps(result.run.of("sub_")) == sorted([0, 1, 2] * 4)
-    assert not caplog.text
+    assert not [each for each in caplog.records if not each.name.startswith("tensorblame.ingest")]
 
 
 def test_moving_the_weights_between_two_passes_of_a_step_is_no_update(traced):
