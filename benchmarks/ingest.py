@@ -10,11 +10,13 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psycopg
+import zstandard
 
 import tensorblame
-from benchmarks import synthetic
+from benchmarks import harness, synthetic
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.uploader import Uploader
 from tensorblame.columns.traces import ROW
@@ -103,8 +105,21 @@ def analyst(address, run):
     print(f"  the analyst waited {statistics.median(waits):.2f} s for a pair of answers")
 
 
+def live_batches(engine, address):
+    """What a traced rank sends every five seconds, if a step takes one: the figure for sizing."""
+    size = 5 * synthetic.TENSORS
+    first, *rest = synthetic.batches("live", 0, 200, size)
+    with contextlib.closing(Endpoint(server=address)) as endpoint:
+        uploader = Uploader(endpoint)
+        uploader.send(first)
+        seconds = statistics.mean(harness.timed(partial(uploader.send, batch)) for batch in rest)
+    packed = statistics.mean(len(zstandard.compress(batch.SerializeToString())) for batch in rest)
+    print(f"{engine}, a batch of {size:,} traces: {seconds * 1e3:.0f} ms, {packed / 1e3:.0f} kB")
+
+
 def compare(engine, url, peer):
     with serving(url) as (_, address):
+        live_batches(engine, address)
         for magnitudes, kind in ((False, "counts"), (True, "magnitudes")):
             ours, theirs = [], []
             for turn in range(TURNS):
@@ -122,6 +137,7 @@ def compare(engine, url, peer):
 
 
 def main():
+    harness.print_hardware()
     with tempfile.TemporaryDirectory() as folder:
         compare("SQLite", f"sqlite:///{folder}/runs.db", rows_into_sqlite)
     with Postgres() as postgres:
