@@ -1,4 +1,4 @@
-"""Shows the training process's memory over 10,000 steps that are traced at op level."""
+"""Shows the training process's memory over 20,000 steps that are traced at op level."""
 
 import tempfile
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch import nn
 
 import tensorblame
 
-STEPS = 10_000
+STEPS = 20_000
 
 
 def main():
@@ -21,7 +21,7 @@ def main():
                 optimizer.zero_grad()
                 model(torch.randn(8, 16)).square().mean().backward()
                 optimizer.step()
-                if step in (1000, 2000, 5000, STEPS):
+                if step in (1000, 4000, 12_000, STEPS):
                     print(f"step {step:6,}: {psutil.Process().memory_info().rss / 1e6:.1f} MB")
         with tensorblame.connect(db=f"sqlite:///{folder}/benchmark.db") as client:
             traces = client.runs().runs[0].traces
