@@ -5,7 +5,6 @@ python -m benchmarks.flood [WRITERS]
 
 import contextlib
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ from tensorblame.columns import trace_wire
 from tensorblame.columns.traces import Layout, Traces, blank_rows
 from tensorblame.columns.values import to_npy
 from tensorblame.v1 import events_pb2 as events
+from tests.support.processes import serving
 
 TRACES, TENSORS = 20_000, 500
 
@@ -68,11 +68,8 @@ def main(writers=64):
     template = full_batch()
     with contextlib.ExitStack() as running:
         folder = running.enter_context(tempfile.TemporaryDirectory())
-        words = ["serve", "--db", f"sqlite:///{folder}/benchmark.db", "--listen", "127.0.0.1:0"]
-        server = psutil.Popen([sys.executable, "-m", "tensorblame", *words], stdout=subprocess.PIPE)
-        running.enter_context(server)
-        running.callback(server.terminate)
-        address = server.stdout.readline().split()[-1].decode()
+        process, address = running.enter_context(serving(f"sqlite:///{folder}/benchmark.db"))
+        server = psutil.Process(process.pid)
         with tensorblame.Writer("quiet", server=address) as writer:
             writer.trace(writer.node("x", "Input"), [1.0])
         client = running.enter_context(tensorblame.connect(address))

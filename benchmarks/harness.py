@@ -57,9 +57,9 @@ def in_turn(*calls, turns: int) -> list[float]:
     return [statistics.median(column) for column in zip(*seconds, strict=True)]
 
 
-def timed(call) -> float:
+def timed(call, *arguments) -> float:
     began = time.perf_counter()
-    call()
+    call(*arguments)
     return time.perf_counter() - began
 
 

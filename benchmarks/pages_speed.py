@@ -10,12 +10,12 @@ import contextlib
 import shutil
 import statistics
 import tempfile
-import time
 
 import httpx
 import numpy as np
 from playwright.sync_api import sync_playwright
 
+from benchmarks.harness import timed
 from tensorblame.client.endpoint import Endpoint
 from tensorblame.client.uploader import Uploader
 from tensorblame.columns import trace_wire
@@ -121,12 +121,6 @@ def write(endpoint, stored):
             Uploader(endpoint).send(*batches(run, *size))
 
 
-def seconds(call, *arguments):
-    began = time.perf_counter()
-    call(*arguments)
-    return time.perf_counter() - began
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--db")
@@ -148,14 +142,12 @@ def main():
             # A new server each time, so that the first request finds no verdict remembered.
             pages = own_pages(reader, "benchmark", port=0)
             fetches = [
-                seconds(lambda link: visitor.get(link).raise_for_status(), pages.url + address)
+                timed(lambda link: visitor.get(link).raise_for_status(), pages.url + address)
                 for _ in range(1 + REPEATS)
             ]
             loads = [] if title == "report" else [pages.url + address] * REPEATS
             shown = (
-                f"{statistics.median(seconds(tab.goto, each) for each in loads):.2f}"
-                if loads
-                else ""
+                f"{statistics.median(timed(tab.goto, each) for each in loads):.2f}" if loads else ""
             )
             tab.goto("about:blank")
             pages.stop()
